@@ -1,0 +1,6 @@
+"""Tegula: a tile-kernel compiler for programs written in TileLang's or Triton's language."""
+
+from tegula.errors import ArgumentError, CompileError, KernelFault, LaunchError, TegulaError, ToolchainError
+
+__version__ = "0.1.0"
+__all__ = ["ArgumentError", "CompileError", "KernelFault", "LaunchError", "TegulaError", "ToolchainError"]

@@ -1,0 +1,295 @@
+"""Statements: control flow, tile ops and thread-level ops.
+
+Every thread of a block (or of the `Threads` scope around) runs every statement. A *tile op* is collective: the
+threads reach it together, and it happens once. Statements take effect in program order as far as the block can
+tell; the back end places the barriers.
+
+An op is declared once, here. Walking, rewriting, printing and dependence checks all follow from its fields.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tegula.errors import NOWHERE, Loc
+from tegula.ir.buffer import Buffer, Region
+from tegula.ir.expr import ONE, TRUE, Address, Const, Expr, Var
+
+
+class Role(enum.Flag):
+    """What an op does with the thing in a field. A field without a role is an operand or a plain attribute."""
+
+    READS = enum.auto()
+    WRITES = enum.auto()
+    UPDATES = READS | WRITES
+    BINDS = enum.auto()
+    BLOCK = enum.auto()
+
+
+def _field(role: Role, **default: Any) -> Any:
+    return field(metadata={"role": role}, **default)
+
+
+@dataclass(frozen=True, eq=False)
+class Stmt:
+    loc: Loc = field(default=NOWHERE, kw_only=True)
+
+
+Block = tuple[Stmt, ...]
+
+
+# Scalars
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Stmt):
+    """Bind a variable for the rest of the block."""
+
+    var: Var = _field(Role.BINDS)
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    """Write a value of the buffer's own type."""
+
+    target: Address = _field(Role.WRITES)
+    value: Expr
+
+
+AtomicOp = Literal["add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"]
+MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Stmt):
+    """Update an element of global or shared memory atomically, and bind its old value for the rest of the block.
+
+    Where `mask` is false nothing happens and the result is zero.
+    """
+
+    op: AtomicOp
+    target: Address = _field(Role.UPDATES)
+    operands: tuple[Expr, ...]
+    """The value; (expected, new) for "cas"; none for "load"."""
+    result: Var | None = _field(Role.BINDS, default=None)
+    mask: Expr = TRUE
+    order: MemoryOrder = "relaxed"
+    reach: Literal["cta", "gpu", "sys"] = "gpu"
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Stmt):
+    """A hardware intrinsic from `tegula.codegen.intrinsics`. It may read and write any buffer that it is pointed at."""
+
+    name: str
+    args: tuple[Expr, ...] = _field(Role.UPDATES, default=())
+    params: tuple[int | str, ...] = ()
+    """Compile-time parameters."""
+    result: Var | None = _field(Role.BINDS, default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Extern(Stmt):
+    """A call of a C++ function that `Kernel.sources` or the CUDA language defines."""
+
+    name: str
+    args: tuple[Expr, ...] = _field(Role.UPDATES, default=())
+    result: Var | None = _field(Role.BINDS, default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Asm(Stmt):
+    """The user's inline PTX, with operands written `%0`, `%1`, ...: results first. It runs only on a GPU."""
+
+    text: str
+    constraints: tuple[str, ...]
+    args: tuple[Expr, ...]
+    results: tuple[Var, ...] = _field(Role.BINDS, default=())
+    pure: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Stmt):
+    """Print one line: text as it stands, and values in the usual form for their type."""
+
+    parts: tuple[str | Expr, ...]
+    hexadecimal: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Stmt):
+    condition: Expr
+    message: str
+
+
+# Control flow
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Block = _field(Role.BLOCK)
+    otherwise: Block = _field(Role.BLOCK, default=())
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """Count from `start` up to `stop`, which is left out. The step is positive, and the bounds read no memory."""
+
+    var: Var = _field(Role.BINDS)
+    start: Expr
+    stop: Expr
+    body: Block = _field(Role.BLOCK)
+    step: Expr = ONE
+    stages: int = 0
+    """A hint: how many trips' loads to keep in flight. Zero asks for no pipeline."""
+    unroll: bool | None = None
+    """A hint: unroll it wholly, or not at all. None leaves it to the C compiler."""
+    vectorize: bool = False
+    """The trips are independent, so one thread may do several at once with wide accesses."""
+
+
+@dataclass(frozen=True, eq=False)
+class While(Stmt):
+    """The condition is evaluated before each trip."""
+
+    condition: Expr
+    body: Block = _field(Role.BLOCK)
+
+
+@dataclass(frozen=True, eq=False)
+class Break(Stmt):
+    """Leave the innermost `For` or `While`, which no `Parallel` lies between."""
+
+
+@dataclass(frozen=True, eq=False)
+class Continue(Stmt):
+    """Go on to the next trip of the innermost `For` or `While`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Return(Stmt):
+    """End the threads that reach it. Not inside a `Parallel`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Threads(Stmt):
+    """Only threads `first` to `first + count - 1` of the block run the body, and share its tile ops among them."""
+
+    first: int
+    count: int
+    body: Block = _field(Role.BLOCK)
+
+
+# Tile ops
+
+
+@dataclass(frozen=True, eq=False)
+class TileOp(Stmt):
+    """A collective op."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel(TileOp):
+    """Run the body once for each point of a constant shape, in any order and on any thread.
+
+    The body holds no tile ops. With no variables it runs once for the whole block. Local buffers that it writes
+    are scratch space of one trip.
+    """
+
+    vars: tuple[Var, ...] = _field(Role.BINDS)
+    shape: tuple[int, ...]
+    body: Block = _field(Role.BLOCK)
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(TileOp):
+    """Copy between regions of one shape, casting the elements if their types differ."""
+
+    source: Region = _field(Role.READS)
+    target: Region = _field(Role.WRITES)
+    mode: Literal["sync", "async", "bulk"] = "sync"
+    """The compiler schedules a "sync" copy as it likes. The others are issued here and waited for by the program:
+    "async" (global to shared) by `cp_async_commit` and `cp_async_wait`; "bulk" by `barrier` for a load, which is
+    told to expect the bytes but is not arrived at, and by `tma_store_wait` for a store, which commits itself."""
+    barrier: Address | None = _field(Role.UPDATES, default=None)
+    multicast: int = 1
+    """The blocks of the cluster that all make this same bulk load, and split the work."""
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(TileOp):
+    """`c = a @ b`, or `c += a @ b` where `accumulate` holds, for regions of shapes (M, K), (K, N) and (M, N).
+
+    The regions lie in shared or fragment buffers. `a` and `b` have one type, or are both 8-bit types of one kind.
+    """
+
+    a: Region = _field(Role.READS)
+    b: Region = _field(Role.READS)
+    c: Region = _field(Role.UPDATES)
+    accumulate: Expr = TRUE
+    tf32: bool = False
+    """Whether float32 operands may lose all but 10 bits of their fraction."""
+    split: Literal["any", "rows", "columns"] = "any"
+    """A hint: how to share `c` among the warps."""
+    asynchronous: bool = False
+    """Only issue it; the program waits with a `MatmulWait`."""
+
+
+@dataclass(frozen=True, eq=False)
+class MatmulWait(TileOp):
+    """Wait until at most `pending` of the latest asynchronous products are still running."""
+
+    pending: int
+    finished: tuple[Buffer, ...] = _field(Role.UPDATES, default=())
+    """Fragments that those products were using; the back end fills this in."""
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """An associative function of two tuples of scalars, as expressions that read no memory."""
+
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    identity: tuple[Const, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(TileOp):
+    """Combine fragments of one shape along an axis, in any order, into fragments of that shape without the axis."""
+
+    sources: tuple[Buffer, ...] = _field(Role.READS)
+    results: tuple[Buffer, ...] = _field(Role.WRITES)
+    axis: int
+    combiner: Combiner
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(TileOp):
+    """Inclusive prefixes of fragments along an axis, into fragments of the same shape (which may be the sources).
+
+    The combiner's left side is what has been gathered so far, from the far end if `reverse`.
+    """
+
+    sources: tuple[Buffer, ...] = _field(Role.READS)
+    results: tuple[Buffer, ...] = _field(Role.WRITES)
+    axis: int
+    combiner: Combiner
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(TileOp):
+    """The threads of the block, or of the `Threads` scope around, wait for each other and see each other's writes."""
+
+
+@dataclass(frozen=True, eq=False)
+class InitBarriers(TileOp):
+    """Make the elements of a shared uint64 buffer into mbarriers that await so many arrivals each."""
+
+    barriers: Buffer = _field(Role.WRITES)
+    counts: tuple[int, ...]

@@ -1,0 +1,205 @@
+"""Walking and rewriting statements, and what they read and write: all derived from the ops' fields."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from tegula.ir.buffer import Buffer, Region
+from tegula.ir.expr import FALSE, Access, Address, Expr, Load, Var, nodes, rewrite, substitute
+from tegula.ir.kernel import Kernel
+from tegula.ir.stmt import Block, Combiner, Matmul, Role, Stmt
+
+_S = TypeVar("_S", bound=Stmt)
+_NO_ROLE = Role(0)
+
+
+@cache
+def roles(kind: type[Stmt]) -> tuple[tuple[str, Role], ...]:
+    """The name and the role of each field of an op, but for its location."""
+    return tuple((f.name, f.metadata.get("role", _NO_ROLE)) for f in dataclasses.fields(kind) if f.name != "loc")
+
+
+@cache
+def _block_fields(kind: type[Stmt]) -> tuple[str, ...]:
+    return tuple(name for name, role in roles(kind) if role is Role.BLOCK)
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else () if value is None else (value,)
+
+
+def _operands(stmt: Stmt) -> Iterator[tuple[Any, Role]]:
+    for name, role in roles(type(stmt)):
+        if role is not Role.BLOCK and role is not Role.BINDS:
+            for item in _items(getattr(stmt, name)):
+                yield item, role
+
+
+def blocks(stmt: Stmt) -> list[Block]:
+    return [getattr(stmt, name) for name in _block_fields(type(stmt))]
+
+
+def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement at any depth, in program order, each before those inside it."""
+    for stmt in block:
+        yield stmt
+        for inner in blocks(stmt):
+            yield from walk(inner)
+
+
+def bound_by(stmt: Stmt) -> list[Var]:
+    """The variables that a statement binds: for its body if it has one, else for the rest of its block."""
+    return [var for name, role in roles(type(stmt)) if role is Role.BINDS for var in _items(getattr(stmt, name))]
+
+
+def expressions(stmt: Stmt) -> list[Expr]:
+    """A statement's own operands, with each region standing as its corner."""
+    items = (item.corner if isinstance(item, Region) else item for item, _ in _operands(stmt))
+    return [item for item in items if isinstance(item, Expr)]
+
+
+def accesses(stmt: Stmt) -> list[Access]:
+    """The loads and addresses in a statement's own operands."""
+    return [node for node in nodes(*expressions(stmt)) if isinstance(node, Access)]
+
+
+def free_vars(block: Iterable[Stmt]) -> set[Var]:
+    """The variables that the statements use and do not bind."""
+    free: set[Var] = set()
+    for stmt in reversed(tuple(block)):
+        inner = blocks(stmt)
+        if inner:
+            free |= set().union(*map(free_vars, inner)).difference(bound_by(stmt))
+        else:
+            free.difference_update(bound_by(stmt))
+        for item, _ in _operands(stmt):
+            if isinstance(item, Combiner):
+                free |= {var for result in item.results for var in result.vars} - {*item.left, *item.right}
+        free.update(*(expr.vars for expr in expressions(stmt)))
+    return free
+
+
+def launch_vars(kernel: Kernel) -> list[Var]:
+    """The scalars and addresses that a launch passes to the kernel, in a fixed order, after its tensor maps."""
+    own = {*kernel.block_ids, kernel.thread, *(tensor_map.var for tensor_map in kernel.tensor_maps)}
+    return sorted(free_vars(kernel.body) - own, key=lambda var: var.order)
+
+
+def buffers(block: Iterable[Stmt]) -> list[Buffer]:
+    """Every buffer and view that the statements mention, in order of first mention, each view after its origin."""
+    found: dict[Buffer, None] = {}
+    for stmt in walk(block):
+        named = [item for item, _ in _operands(stmt) if isinstance(item, Buffer)]
+        for buffer in (*named, *(access.buffer for access in accesses(stmt))):
+            found.update({buffer.root: None, buffer: None})
+    return list(found)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The root buffers that some statements may read and may write."""
+
+    reads: frozenset[Buffer] = frozenset()
+    writes: frozenset[Buffer] = frozenset()
+
+    def __or__(self, other: Effects) -> Effects:
+        return Effects(self.reads | other.reads, self.writes | other.writes)
+
+    @property
+    def touches(self) -> frozenset[Buffer]:
+        return self.reads | self.writes
+
+    def conflicts(self, other: Effects) -> bool:
+        """Whether the order of the two matters, as far as distinct roots are distinct memory."""
+        return bool(self.writes & other.touches or other.writes & self.reads)
+
+
+def own_effects(stmt: Stmt) -> Effects:
+    """The effects of a statement without those of the blocks inside it."""
+    reads: set[Buffer] = set()
+    writes: set[Buffer] = set()
+    for item, role in _operands(stmt):
+        place = item.corner if isinstance(item, Region) else item
+        if isinstance(stmt, Matmul) and role is Role.UPDATES and stmt.accumulate is FALSE:
+            role = Role.WRITES
+        uses = [(place, role)] if isinstance(place, Buffer) else []
+        for node in nodes(place) if isinstance(place, Expr) else ():
+            if isinstance(node, Load):
+                uses.append((node.buffer, Role.READS))
+            elif isinstance(node, Address):  # an address that escapes into a value may be used for anything
+                uses.append((node.buffer, role if node is place and role else Role.UPDATES))
+        reads.update(buffer.root for buffer, use in uses if Role.READS in use)
+        writes.update(buffer.root for buffer, use in uses if Role.WRITES in use)
+    return Effects(frozenset(reads), frozenset(writes))
+
+
+def effects(*stmts: Stmt) -> Effects:
+    """The effects of statements and of everything inside them."""
+    total = Effects()
+    for stmt in stmts:
+        if (known := stmt.__dict__.get("_effects")) is None:
+            known = own_effects(stmt) | effects(*(inner for block in blocks(stmt) for inner in block))
+            stmt.__dict__["_effects"] = known
+        total |= known
+    return total
+
+
+def map_blocks(stmt: _S, change: Callable[[Block], Iterable[Stmt]]) -> _S:
+    """The statement with each of its own blocks changed."""
+    changed: dict[str, Any] = {}
+    for name in _block_fields(type(stmt)):
+        if (new := tuple(change(old := getattr(stmt, name)))) != old:
+            changed[name] = new
+    return replace(stmt, **changed) if changed else stmt
+
+
+def transform(block: Block, rule: Callable[[Stmt], Stmt | Iterable[Stmt]]) -> Block:
+    """Replace each statement, innermost first, with the statement or statements that `rule` gives for it."""
+    result: list[Stmt] = []
+    for stmt in block:
+        new = rule(map_blocks(stmt, lambda inner: transform(inner, rule)))
+        result += [new] if isinstance(new, Stmt) else new
+    return tuple(result)
+
+
+def map_operands(stmt: _S, change: Callable[[Expr], Expr], named: Mapping[Buffer, Buffer] | None = None) -> _S:
+    """The statement with each of its own expressions changed, and the buffers that it names outright replaced."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(visit, item))
+        if isinstance(item, Region):
+            return replace(item, corner=visit(item.corner))
+        if isinstance(item, Combiner):
+            return replace(item, results=visit(item.results))
+        if isinstance(item, Buffer):
+            return named.get(item, item) if named else item
+        return change(item) if isinstance(item, Expr) else item
+
+    changed: dict[str, Any] = {}
+    for name, role in roles(type(stmt)):
+        if role is not Role.BLOCK and role is not Role.BINDS and (new := visit(old := getattr(stmt, name))) != old:
+            changed[name] = new
+    return replace(stmt, **changed) if changed else stmt
+
+
+def map_exprs(block: Block, change: Callable[[Expr], Expr]) -> Block:
+    """Change every operand of every statement."""
+    return transform(block, lambda stmt: map_operands(stmt, change))
+
+
+def substitute_in(block: Block, values: Mapping[Any, Expr]) -> Block:
+    return map_exprs(block, lambda expr: substitute(expr, values))
+
+
+def replace_buffers(block: Block, new: Mapping[Buffer, Buffer]) -> Block:
+    """Put other buffers of the same rank in place of some."""
+
+    def rule(node: Expr) -> Expr:
+        return node.moved(new[node.buffer], node.args) if isinstance(node, Access) and node.buffer in new else node
+
+    return transform(block, lambda stmt: map_operands(stmt, lambda expr: rewrite(expr, rule), new))

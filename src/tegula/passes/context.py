@@ -1,0 +1,134 @@
+"""What the passes of one compilation share: options, launch-time guards, and remarks for the user."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tegula import ir
+from tegula.errors import Loc
+from tegula.ir.evaluate import Number
+from tegula.ir.simplify import linear_form, simplify
+
+
+@dataclass(frozen=True)
+class Options:
+    """Switches for the compiler's transformations. None of them changes what a kernel means."""
+
+    tma: bool = True
+    wgmma: bool = True
+    producer: bool = True
+    """Give the loads of pipelined loops to a warp of their own."""
+    pipeline: bool = True
+    rotate: bool = True
+    peel: bool = True
+    persist: bool = True
+    multicast: bool = True
+    recover_regions: bool = True
+    contract: bool = True
+    """Let the C compiler fuse a multiplication and an addition, which rounds once instead of twice."""
+    max_registers: int = 0
+    verify: bool = False
+    """Check the IR after every pass."""
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A choice that the compiler made, or (with `missed`) a fast path that it could not take and what to change."""
+
+    text: str
+    loc: Loc
+    missed: bool = False
+
+
+@dataclass(frozen=True)
+class Disjoint:
+    """The condition that the tensors behind two address variables share no byte."""
+
+    first: ir.Var
+    second: ir.Var
+
+
+Guard = ir.Expr | Disjoint
+
+
+@dataclass(frozen=True)
+class Witness:
+    """The launch for which a variant is being compiled."""
+
+    values: Mapping[ir.Var, Number]
+    spans: Mapping[ir.Var, tuple[int, int]]
+    """For each tensor's address variable, its first byte and the one after its last."""
+
+    def satisfies(self, guard: Guard) -> bool:
+        if isinstance(guard, Disjoint):
+            (start, end), (other_start, other_end) = self.spans[guard.first], self.spans[guard.second]
+            return end <= other_start or other_end <= start
+        return bool(ir.value_of(guard, self.values))
+
+
+@dataclass
+class Context:
+    """The state of one compilation of one kernel.
+
+    A fact that only the launch can tell is never taken on trust. A pass asks `assume`, and the answer becomes a
+    guard: the launcher uses the compiled variant only for arguments that give the same answers, and compiles
+    another for the rest.
+    """
+
+    options: Options = Options()
+    launch_vars: frozenset[ir.Var] = frozenset()
+    """The variables that the host knows at launch."""
+    unspecialized: frozenset[ir.Var] = frozenset()
+    witness: Witness | None = None
+    """Without one, as when compiling ahead of time, every question gets the hopeful answer."""
+    guards: dict[Guard, bool] = field(default_factory=dict)
+    remarks: list[Remark] = field(default_factory=list)
+
+    def remark(self, text: str, loc: Loc, missed: bool = False) -> None:
+        if (remark := Remark(text, loc, missed)) not in self.remarks:
+            self.remarks.append(remark)
+
+    def known_at_launch(self, expr: ir.Expr) -> bool:
+        return not expr.reads_memory and expr.vars <= self.launch_vars
+
+    def assume(self, condition: ir.Expr) -> bool:
+        """Whether the compiled code may rely on a condition: it is proved, or it is now a guard."""
+        condition = simplify(condition)
+        if isinstance(condition, ir.Const):
+            return bool(condition.value)
+        return self.known_at_launch(condition) and self._ask(condition)
+
+    def assume_disjoint(self, a: ir.Buffer, b: ir.Buffer) -> bool:
+        """Whether two global buffers may be taken to share no memory."""
+        first, second = a.root.base, b.root.base
+        if not (isinstance(first, ir.Var) and isinstance(second, ir.Var)) or first is second:
+            return False
+        return {first, second} <= self.launch_vars and self._ask(Disjoint(first, second))
+
+    def assume_multiple(self, expr: ir.Expr, power: int) -> bool:
+        """Whether an integer may be taken as a multiple of a power of two, given guards on its launch-time factors."""
+        expr = simplify(expr)
+        missing = power // min(expr.range.multiple & -expr.range.multiple or power, power)
+        if missing == 1:
+            return True
+        if self.known_at_launch(expr):
+            return not expr.vars & self.unspecialized and self.assume(ir.equal(expr % power, 0))
+        match expr:
+            case ir.Apply("add" | "sub" | "neg"):
+                form = linear_form(expr)
+                terms = (term * factor for term, factor in form.terms.items())
+                return form.constant % power == 0 and all(self.assume_multiple(term, power) for term in terms)
+            case ir.Apply("mul", factors):
+                own = [min(factor.range.multiple & -factor.range.multiple, power) for factor in factors]
+                return any(self.assume_multiple(f, known * missing) for f, known in zip(factors, own, strict=True))
+            case ir.Apply("cast", (operand,)) if operand.dtype.is_integer:
+                return self.assume_multiple(operand, power)
+            case ir.Apply("min" | "max" | "floormod" | "truncmod", operands) | ir.Apply("select", (_, *operands)):
+                return all(self.assume_multiple(operand, power) for operand in operands)
+        return False
+
+    def _ask(self, guard: Guard) -> bool:
+        if guard not in self.guards:
+            self.guards[guard] = self.witness is None or self.witness.satisfies(guard)
+        return self.guards[guard]
