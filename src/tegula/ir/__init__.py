@@ -8,4 +8,4 @@ from tegula.ir.operators import *
 from tegula.ir.ranges import Range as Range
 from tegula.ir.stmt import *
 from tegula.ir.types import *
-from tegula.ir.walk import *
+from tegula.ir.visit import *

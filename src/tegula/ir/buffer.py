@@ -14,7 +14,7 @@ from tegula.ir.expr import ONE, ZERO, Address, Const, Expr, Load, Var, as_expr, 
 from tegula.ir.types import ADDRESS, INT64, DType
 
 if TYPE_CHECKING:
-    from tegula.layout import FragmentLayout
+    from tegula.layout import FragmentLayout, SharedLayout
 
 UNBOUNDED = Const(INT64.limits[1], INT64)
 """The extent of a global axis whose size the program does not state. Accesses along it are never guarded."""
@@ -51,7 +51,11 @@ class Buffer:
     fill: Const | None = None
     """What a global read out of bounds gives; zero when left out."""
     layout: FragmentLayout | None = None
-    """The layout that the user asked for in a fragment."""
+    """A fragment's layout, once the user or the GPU back end has chosen it."""
+    tiling: SharedLayout | None = None
+    """A shared buffer's layout, where it is not row-major."""
+    managed: bool = False
+    """Whether a schedule synchronizes this shared buffer itself, so that it needs no barriers placed."""
     linear: bool = False
     """Whether the user relies on a shared buffer's elements lying in row-major order."""
     loc: Loc = field(default=NOWHERE, kw_only=True)

@@ -11,11 +11,14 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tegula.errors import NOWHERE, Loc
 from tegula.ir.buffer import Buffer, Region
 from tegula.ir.expr import ONE, TRUE, Address, Const, Expr, Var
+
+if TYPE_CHECKING:
+    from tegula.layout import FragmentLayout
 
 
 class Role(enum.Flag):
@@ -203,6 +206,10 @@ class Parallel(TileOp):
     vars: tuple[Var, ...] = _field(Role.BINDS)
     shape: tuple[int, ...]
     body: Block = _field(Role.BLOCK)
+    layout: FragmentLayout | None = None
+    """Which thread runs which trips, once the user or the GPU back end has chosen."""
+    asynchronous: bool = False
+    """Its stores to shared memory need only have landed after `cp_async_commit` and `cp_async_wait`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,6 +244,8 @@ class Matmul(TileOp):
     """A hint: how to share `c` among the warps."""
     asynchronous: bool = False
     """Only issue it; the program waits with a `MatmulWait`."""
+    unit: Literal["wgmma", "mma", "fma"] | None = None
+    """The instruction family, once the GPU back end has chosen it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,7 +254,7 @@ class MatmulWait(TileOp):
 
     pending: int
     finished: tuple[Buffer, ...] = _field(Role.UPDATES, default=())
-    """Fragments that those products were using; the back end fills this in."""
+    """The buffers that the finished products were using; the back end fills this in."""
 
 
 @dataclass(frozen=True)
