@@ -223,6 +223,8 @@ class Copy(TileOp):
     "async" (global to shared) by `cp_async_commit` and `cp_async_wait`; "bulk" by `barrier` for a load, which is
     told to expect the bytes but is not arrived at, and by `tma_store_wait` for a store, which commits itself."""
     barrier: Address | None = _field(Role.UPDATES, default=None)
+    staging: Buffer | None = _field(Role.UPDATES, default=None)
+    """For a bulk store from a fragment: the shared memory through which each warp sends its own part."""
     multicast: int = 1
     """The blocks of the cluster that all make this same bulk load, and split the work."""
 
@@ -244,8 +246,10 @@ class Matmul(TileOp):
     """A hint: how to share `c` among the warps."""
     asynchronous: bool = False
     """Only issue it; the program waits with a `MatmulWait`."""
-    unit: Literal["wgmma", "mma", "fma"] | None = None
+    unit: Literal["wgmma", "mma"] | None = None
     """The instruction family, once the GPU back end has chosen it."""
+    warps: tuple[int, int] = (1, 1)
+    """With `unit`: how many warps share the rows of `c`, and how many its columns."""
 
 
 @dataclass(frozen=True, eq=False)
