@@ -1,0 +1,67 @@
+"""What every test shares: a private cache, IR verification, and the targets that kernel tests run on."""
+
+import functools
+import os
+import shutil
+import tempfile
+
+import pytest
+
+TARGETS = ("cuda", "cuda:sm_80", "emulator", "emulator:sm_80", "cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--targets",
+        default=",".join(TARGETS),
+        help="the targets that kernel tests run on, separated by commas (default: %(default)s)",
+    )
+    parser.addoption("--kernel-cache", metavar="FOLDER", help="keep compiled kernels here from one run to the next")
+
+
+def pytest_configure(config):
+    if unknown := set(config.getoption("targets").split(",")) - set(TARGETS):
+        raise pytest.UsageError(f"--targets takes some of {', '.join(TARGETS)}, not {', '.join(sorted(unknown))}")
+    os.environ["TEGULA_VERIFY"] = "1"
+    for name in ("TEGULA_TARGET", "TEGULA_TRITON"):
+        os.environ.pop(name, None)
+    if hasattr(config, "workerinput"):  # a worker of pytest-xdist inherits the folder
+        return
+    if not (folder := config.getoption("kernel_cache")):
+        folder = tempfile.mkdtemp(prefix="tegula-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["TEGULA_CACHE_DIR"] = os.path.abspath(folder)
+
+
+def pytest_generate_tests(metafunc):
+    """Run each test that uses `target` once for each chosen target, unless it has its own list."""
+    lists = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    own = {name for names in lists for name in (names.replace(",", " ").split() if isinstance(names, str) else names)}
+    if "target" in metafunc.fixturenames and "target" not in own:
+        only = metafunc.definition.get_closest_marker("targets")
+        chosen = metafunc.config.getoption("targets").split(",")
+        metafunc.parametrize("target", [name for name in chosen if not only or name in only.args], indirect=True)
+
+
+@functools.cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@pytest.fixture
+def target(request):
+    """The name of a target, which every launch in the test then uses."""
+    from tegula.runtime import use_target
+
+    if request.param.startswith("cuda") and not has_gpu():
+        pytest.skip("no GPU")
+    with use_target(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(target):
+    """Where PyTorch's tensors must be for the test's target."""
+    return "cuda" if target.startswith("cuda") else "cpu"
