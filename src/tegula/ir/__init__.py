@@ -1,11 +1,130 @@
 """The tile IR that both front ends build and both back ends consume. Use it as `from tegula import ir`."""
 
-from tegula.ir.buffer import *
-from tegula.ir.builder import *
-from tegula.ir.expr import *
-from tegula.ir.kernel import *
-from tegula.ir.operators import *
-from tegula.ir.ranges import Range as Range
-from tegula.ir.stmt import *
-from tegula.ir.types import *
-from tegula.ir.visit import *
+from tegula.ir.buffer import UNBOUNDED, Buffer, Region, Scope, allocate, tensor
+from tegula.ir.builder import Builder, index_var, loop_var
+from tegula.ir.evaluate import Number
+from tegula.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Access,
+    Address,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    apply,
+    as_expr,
+    bitcast,
+    cast,
+    ceildiv,
+    conjuncts,
+    equal,
+    maximum,
+    minimum,
+    nodes,
+    rewrite,
+    select,
+    substitute,
+    sum_of,
+    value_of,
+)
+from tegula.ir.kernel import LARGEST_EXTENT, MULTIPROCESSORS, Kernel, Program, TensorMap
+from tegula.ir.operators import OPERATORS, Operator
+from tegula.ir.ranges import Range
+from tegula.ir.stmt import (
+    Asm,
+    Assert,
+    Atomic,
+    AtomicOp,
+    Barrier,
+    Block,
+    Break,
+    Call,
+    Combiner,
+    Continue,
+    Copy,
+    Extern,
+    For,
+    If,
+    InitBarriers,
+    Let,
+    Matmul,
+    MatmulWait,
+    MemoryOrder,
+    Parallel,
+    Print,
+    Reduce,
+    Return,
+    Role,
+    Scan,
+    Stmt,
+    Store,
+    Threads,
+    TileOp,
+    While,
+)
+from tegula.ir.text import block_text, expr_text, kernel_text, program_text
+from tegula.ir.types import (
+    ADDRESS,
+    BFLOAT16,
+    BOOL,
+    DTYPES,
+    FLOAT4_E2M1FN,
+    FLOAT8_E4M3FN,
+    FLOAT8_E5M2,
+    FLOAT8_E8M0FNU,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT4,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT4,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+    integer_type,
+)
+from tegula.ir.visit import (
+    Effects,
+    accesses,
+    blocks,
+    bound_by,
+    buffers,
+    effects,
+    expressions,
+    free_vars,
+    launch_vars,
+    map_blocks,
+    map_exprs,
+    map_operands,
+    own_effects,
+    replace_buffers,
+    roles,
+    substitute_in,
+    transform,
+    walk,
+)
+
+__all__ = [
+    "ADDRESS", "BFLOAT16", "BOOL", "DTYPES", "FALSE", "FLOAT4_E2M1FN", "FLOAT8_E4M3FN", "FLOAT8_E5M2", "FLOAT8_E8M0FNU",
+    "FLOAT16", "FLOAT32", "FLOAT64", "INT4", "INT8", "INT16", "INT32", "INT64", "LARGEST_EXTENT", "MULTIPROCESSORS",
+    "ONE", "OPERATORS", "TRUE", "UINT4", "UINT8", "UINT16", "UINT32", "UINT64", "UNBOUNDED", "ZERO", "Access",
+    "Address", "Apply", "Asm", "Assert", "Atomic", "AtomicOp", "Barrier", "Block", "Break", "Buffer", "Builder", "Call",
+    "Combiner", "Const", "Continue", "Copy", "DType", "Effects", "Expr", "Extern", "For", "If", "InitBarriers",
+    "Kernel", "Let", "Load", "Matmul", "MatmulWait", "MemoryOrder", "Number", "Operator", "Parallel", "Print",
+    "Program", "Range", "Reduce", "Region", "Return", "Role", "Scan", "Scope", "Stmt", "Store", "TensorMap", "Threads",
+    "TileOp", "Var", "While", "accesses", "all_of", "allocate", "apply", "as_expr", "bitcast", "block_text", "blocks",
+    "bound_by", "buffers", "cast", "ceildiv", "conjuncts", "effects", "equal", "expr_text", "expressions", "free_vars",
+    "index_var", "integer_type", "kernel_text", "launch_vars", "loop_var", "map_blocks", "map_exprs", "map_operands",
+    "maximum", "minimum", "nodes", "own_effects", "program_text", "replace_buffers", "rewrite", "roles", "select",
+    "substitute", "substitute_in", "sum_of", "tensor", "transform", "value_of", "walk",
+]  # fmt: skip
