@@ -1,0 +1,157 @@
+"""The host's C and C++ compilers, shared objects as bytes, and a description of the processor."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Literal
+
+from tegula.errors import TegulaError, ToolchainError
+from tegula.targets import Cpu
+
+Language = Literal["c", "c++"]
+
+_SEARCH = {"c": ("CC", ("cc", "gcc", "clang")), "c++": ("CXX", ("c++", "g++", "clang++"))}
+_INSTALL = "install one (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`)"
+_libraries: dict[tuple[bytes, bool], ctypes.CDLL] = {}
+
+
+class BuildFailure(TegulaError):
+    """A compiler rejected its input. The caller knows whether the user or Tegula wrote that input."""
+
+    def __init__(self, log: str) -> None:
+        super().__init__(log)
+        self.log = log
+
+
+def file_identity(path: str | Path) -> str:
+    """Text that changes whenever a tool's file is replaced. It is far cheaper to get than the tool's version."""
+    real = os.path.realpath(path)
+    status = os.stat(real)
+    return f"{real} {status.st_size} {status.st_mtime_ns}"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A GCC-style compiler."""
+
+    command: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        """For cache keys."""
+        return " ".join((file_identity(self.command[0]), *self.command[1:]))
+
+    @cached_property
+    def version(self) -> str:
+        """The first line of its `--version`."""
+        return self.run("--version").stdout.partition("\n")[0]
+
+    @property
+    def is_clang(self) -> bool:
+        return "clang" in self.version
+
+    def run(self, *arguments: str, source: str = "") -> subprocess.CompletedProcess[str]:
+        """Call it, without a shell, with `source` on its standard input."""
+        try:
+            return subprocess.run(
+                [*self.command, *arguments], input=source, capture_output=True, encoding="utf-8", errors="replace"
+            )
+        except OSError as error:
+            raise ToolchainError(f"cannot run the compiler {self.command[0]}: {error}") from None
+
+
+def find_compiler(language: Language = "c") -> Compiler:
+    """The compiler that `CC` or `CXX` names, or else the system's."""
+    return _find_compiler(language, os.environ.get(_SEARCH[language][0], ""), os.environ.get("PATH"))
+
+
+@cache
+def _find_compiler(language: Language, named: str, search_path: str | None) -> Compiler:
+    variable, usual = _SEARCH[language]
+    for program, *flags in [shlex.split(named)] if named.strip() else ([name] for name in usual):
+        if path := shutil.which(program, path=search_path):
+            return Compiler((os.path.abspath(path), *flags))
+    if named.strip():
+        raise ToolchainError(f"{variable}={named} is not a program: name a {language.upper()} compiler, or unset it")
+    raise ToolchainError(f"no {language.upper()} compiler was found: {_INSTALL}, or name one in {variable}")
+
+
+def native_flags() -> tuple[str, ...]:
+    """The flags that let a compiler use every instruction that this processor has."""
+    return ("-march=native",) if platform.machine().lower() in ("x86_64", "amd64") else ("-mcpu=native",)
+
+
+def build_library(source: str, language: Language = "c", flags: Sequence[str] = ()) -> bytes:
+    """Compile and link one translation unit into a shared object. Libraries (`-lm`) go among the flags."""
+    compiler = find_compiler(language)
+    with tempfile.TemporaryDirectory(prefix="tegula-") as folder:
+        output = Path(folder, "library.so")
+        common = ("-shared", "-fPIC", "-pipe", "-o", str(output), "-x", language, "-", "-x", "none")
+        result = compiler.run(*common, *flags, source=source)
+        if result.returncode == 0:
+            return output.read_bytes()
+    if result.returncode < 0 or "No space left" in result.stderr or "cannot execute" in result.stderr:
+        raise ToolchainError(f"{compiler.command[0]} could not finish (status {result.returncode})\n{result.stderr}")
+    raise BuildFailure(result.stderr)
+
+
+def load_library(binary: bytes, public: bool = False) -> ctypes.CDLL:
+    """Load a shared object, once for each content. Libraries loaded later see the symbols of a `public` one."""
+    key = hashlib.sha256(binary).digest(), public
+    if key not in _libraries:
+        _libraries.setdefault(key, _load(binary, ctypes.RTLD_GLOBAL if public else ctypes.RTLD_LOCAL))
+    return _libraries[key]
+
+
+def _load(binary: bytes, mode: int) -> ctypes.CDLL:
+    try:
+        with tempfile.NamedTemporaryFile(prefix="tegula-", suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return ctypes.CDLL(file.name, mode)
+    except OSError as error:
+        problem = error
+    if sys.platform == "linux":  # the temporary folder may be full, or forbid execution
+        with contextlib.suppress(OSError):
+            descriptor = os.memfd_create("tegula")  # stays open: the loader knows a library by its path
+            os.write(descriptor, binary)
+            return ctypes.CDLL(f"/proc/self/fd/{descriptor}", mode)
+    raise ToolchainError(f"cannot load compiled code: {problem}")
+
+
+@cache
+def host_cpu() -> Cpu:
+    """This machine's processor. Its features are every flag that the system reports for it."""
+    features = _features()
+    if "avx512f" in features:
+        return Cpu(64, 32, features)
+    if "avx" in features:
+        return Cpu(32, 16, features)
+    return Cpu(16, 32 if platform.machine() in ("arm64", "aarch64") else 16, features)
+
+
+def _features() -> tuple[str, ...]:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            name, _, value = line.partition(":")
+            if name.strip() in ("flags", "Features"):
+                return tuple(sorted(value.split()))
+    return (platform.machine(),)
+
+
+def core_count() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
