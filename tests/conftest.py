@@ -3,7 +3,10 @@
 import functools
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+import textwrap
 
 import pytest
 
@@ -65,3 +68,25 @@ def target(request):
 def device(target):
     """Where PyTorch's tensors must be for the test's target."""
     return "cuda" if target.startswith("cuda") else "cpu"
+
+
+@pytest.fixture
+def run_tegula():
+    """Runs the `tegula` command in a process of its own, and gives the finished process."""
+
+    def run(*words, env=(), **options):
+        command = [sys.executable, "-m", "tegula", *map(str, words)]
+        return subprocess.run(command, capture_output=True, text=True, env=os.environ | dict(env), **options)
+
+    return run
+
+
+@pytest.fixture
+def run_script(run_tegula, tmp_path):
+    """Saves a text as a script, and runs it with `tegula run` and some options."""
+
+    def run(text, *options, arguments=(), env=()):
+        (script := tmp_path / "script.py").write_text(textwrap.dedent(text))
+        return run_tegula("run", *options, script, *arguments, env=env)
+
+    return run

@@ -1,0 +1,64 @@
+"""Run a script or a module with `triton`, `tilelang` and `tvm` answered by Tegula, in child processes too.
+
+With the targets cpu and emulator, or auto and no GPU, PyTorch's "cuda" tensors are served from the CPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from tegula import dropin
+from tegula.errors import ToolchainError
+from tegula.targets import GPUS
+
+_ARCHS = sorted({name for gpu in GPUS.values() for name in (gpu.arch, f"sm_{gpu.capability}")})
+TARGETS = ["auto", "cpu", "cuda", "emulator", *(f"{kind}:{arch}" for kind in ("cuda", "emulator") for arch in _ARCHS)]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "tegula run [--target TARGET] [--triton {1,3}] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "--target",
+        default=os.environ.get("TEGULA_TARGET") or "auto",
+        help="auto, cuda, cpu or emulator; cuda:sm_80 and emulator:sm_80 choose an architecture (default: %(default)s)",
+    )
+    parser.add_argument("--triton", choices=["1", "3"], help="the version of Triton's language (default: 3)")
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not program:
+        arguments.refuse("name a script, or a module after -m")
+    if arguments.target not in TARGETS:
+        arguments.refuse(f"the target {arguments.target!r} is not one of {', '.join(TARGETS)}")
+    if not arguments.module and not os.path.exists(program[0]):
+        arguments.refuse(f"there is no script {program[0]!r}; a module goes after -m")
+
+    target = _settle(arguments.target)
+    environment = dropin.environment(os.environ) | {"TEGULA_TARGET": target}
+    if arguments.triton:
+        environment["TEGULA_TRITON"] = arguments.triton
+    if dropin.runs_on_host(target):
+        why = "no GPU was found, so " if arguments.target == "auto" else ""
+        where = "CPU" if target == "cpu" else "emulator"
+        print(f'tegula: {why}kernels run on the {where}, and "cuda" tensors are served from the CPU', file=sys.stderr)
+    sys.stderr.flush()
+    # A fresh interpreter gives the program its own `__main__`, tracebacks, signals and exit status.
+    os.execve(sys.executable, [sys.executable, "-m" if arguments.module else "--", *program], environment)
+
+
+def _settle(target: str) -> str:
+    """The target that the program gets, once it is known whether there is a GPU."""
+    if dropin.runs_on_host(target):
+        return target
+    from tegula.toolchain import driver
+
+    if driver.devices():
+        return target
+    if target == "auto":
+        return "cpu"
+    raise ToolchainError(f"--target {target} needs a GPU and none was found: see `tegula doctor`, or use the emulator")

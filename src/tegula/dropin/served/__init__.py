@@ -1,0 +1,19 @@
+"""PyTorch's "cuda" tensors and `torch.cuda`, served from the CPU.
+
+Every tensor is an ordinary CPU tensor, and a mark on its storage says that the program believes it to be on the GPU.
+The program sees a GPU; PyTorch's own code sees the CPU, and so takes the paths that work there.
+"""
+
+from __future__ import annotations
+
+import os
+
+from tegula.dropin.served import autograd, gpu, tensors
+
+
+def install() -> None:
+    """Patch PyTorch, which has been imported, for the rest of the process."""
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # `torch.compile` would trace the imitation; it runs eagerly
+    tensors.install()
+    autograd.install()
+    gpu.install()
