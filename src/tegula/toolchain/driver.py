@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cache
 
 from tegula.errors import KernelFault, LaunchError, ToolchainError
-from tegula.ir.types import DType
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
@@ -27,8 +26,11 @@ _CAPTURE_RELAXED = 2
 _EVENT_DISABLE_TIMING = 2
 _L2_PROMOTION_256B = 3
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_MAP_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
-_MAP_WIDTHS = {8: 0, 16: 1, 32: 2, 64: 4}
+_MAP_TYPES = {
+    **{"uint16": 1, "int16": 1, "uint32": 2, "int32": 3, "uint64": 4, "int64": 5},
+    **{"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9},
+}
+"""Every other type travels as bytes, which are type 0."""
 _PORTABLE_CLUSTER = 8
 
 _FAULTS = {700, 710, 714, 715, 716, 717, 718, 719}
@@ -184,7 +186,7 @@ def wait_for_stream(index: int, stream: int, other: int) -> None:
 
 def encode_tensor_map(
     index: int,
-    dtype: DType,
+    dtype: str,
     address: int,
     shape: Sequence[int],
     strides: Sequence[int],
@@ -194,7 +196,7 @@ def encode_tensor_map(
     """Describe a tensor to the copy engine, with the fields of `ir.TensorMap`. Out of bounds it reads zeros."""
     storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
     place = ctypes.addressof(storage) + -ctypes.addressof(storage) % TENSOR_MAP_ALIGNMENT
-    rank, kind = len(shape), _MAP_TYPES.get(dtype.name, _MAP_WIDTHS[dtype.bits])
+    rank, kind = len(shape), _MAP_TYPES.get(dtype, 0)
     wide, narrow = c_uint64 * rank, c_uint32 * rank
     tensor = (kind, rank, c_void_p(address), wide(*shape), wide(*strides))
     tile = (narrow(*box), narrow(*[1] * rank), 0, _SWIZZLES[swizzle], _L2_PROMOTION_256B, 0)

@@ -39,7 +39,6 @@ class Output:
     cubin: bytes
     ptx: str
     usage: Usage
-    log: str
 
 
 @cache
@@ -94,7 +93,7 @@ def compile_cuda(source: str, arch: str, flags: Sequence[str] = ()) -> Output:
             raise BuildFailure(log)
         if status:
             raise ToolchainError(f"NVRTC failed with {status.name}\n{log}")
-        return Output(_fetch(program, "CUBIN"), _text(_fetch(program, "PTX")), read_usage(log), log)
+        return Output(_fetch(program, "CUBIN"), _text(_fetch(program, "PTX")), read_usage(log))
     finally:
         bindings.nvrtcDestroyProgram(program)
 

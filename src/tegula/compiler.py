@@ -1,0 +1,239 @@
+"""From a program to machine code: the order of the steps for each target.
+
+Back ends are imported where they are used, since a process that finds its kernels in the cache needs none of them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from tegula import ir
+from tegula.errors import CompileError, InternalError, Loc
+from tegula.passes.context import Context, Guard, Options, Remark, Witness
+from tegula.targets import GPUS, SM_90, Gpu
+from tegula.toolchain import host, nvrtc
+
+Kind = Literal["cuda", "emulator", "cpu"]
+_KINDS: dict[str, Kind] = {"cuda": "cuda", "emulator": "emulator", "cpu": "cpu"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a kernel runs."""
+
+    kind: Kind
+    gpu: Gpu | None = None
+    """The architecture to generate code for. None leaves it open: the device's own, or else sm_90."""
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.gpu.arch}" if self.gpu else self.kind
+
+    @staticmethod
+    def parse(name: str) -> Target:
+        """Read a name such as "cpu", "cuda" or "emulator:sm_80"."""
+        kind, _, arch = name.partition(":")
+        gpus = {spelling: gpu for gpu in GPUS.values() for spelling in (gpu.arch, f"sm_{gpu.capability}")}
+        if kind not in _KINDS or (arch and (kind == "cpu" or arch not in gpus)):
+            choices = ", ".join(f"sm_{capability}" for capability in GPUS)
+            raise ValueError(f"{name!r} is not a target: use cpu, cuda[:ARCH] or emulator[:ARCH], with ARCH {choices}")
+        return Target(_KINDS[kind], gpus.get(arch))
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledKernel:
+    """A kernel's machine code, what its launch needs, and what the compiler has to say about it."""
+
+    name: str
+    runs_on: Kind
+    """A kernel with thread-level code runs on the emulator even where the target is the CPU."""
+    source: str
+    """CUDA C++, or C for the CPU."""
+    binary: bytes
+    """A cubin, or a shared object for the CPU and the emulator."""
+    symbol: str
+    grid: tuple[ir.Expr, ...]
+    threads: int
+    cluster: int
+    cooperative: bool
+    shared_bytes: int
+    tensor_maps: tuple[ir.TensorMap, ...]
+    arguments: tuple[ir.Var, ...]
+    remarks: tuple[Remark, ...]
+    arch: str = ""
+    """With `flags`, how NVRTC compiles the source. Empty if that is C."""
+    flags: tuple[str, ...] = ()
+    assembled: nvrtc.Output | None = None
+
+    @cached_property
+    def gpu_code(self) -> nvrtc.Output:
+        """What NVRTC makes of the source. For a kernel on the emulator it is compiled when first asked for."""
+        if not self.arch:
+            return nvrtc.Output(b"", "", nvrtc.Usage())
+        return self.assembled or nvrtc.compile_cuda(self.source, self.arch, self.flags)
+
+    @property
+    def ptx(self) -> str:
+        return self.gpu_code.ptx
+
+    @property
+    def usage(self) -> nvrtc.Usage:
+        """Registers, spills and ptxas's performance warnings."""
+        return self.gpu_code.usage
+
+    @property
+    def registers(self) -> int:
+        return self.usage.registers
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A program's kernels, compiled for the launches that give these answers to these guards."""
+
+    guards: Mapping[Guard, bool]
+    kernels: tuple[CompiledKernel, ...]
+
+    def serves(self, witness: Witness | None) -> bool:
+        """Whether it is right for a launch or, without one, is the variant that hopes for the best."""
+        return all((witness is None or witness.satisfies(guard)) == answer for guard, answer in self.guards.items())
+
+
+def host_vars(program: ir.Program) -> list[ir.Var]:
+    """Every variable that a launch binds, in an order that is the same in every process."""
+    found = {ir.MULTIPROCESSORS: None}
+    for param in (*program.params, *program.allocated):
+        parts = [param] if isinstance(param, ir.Var) else [param.base, *param.shape, *param.strides]
+        nodes = ir.nodes(*(part for part in parts if part is not None))
+        found.update((node, None) for node in nodes if isinstance(node, ir.Var))
+    return list(found)
+
+
+def compile_program(program: ir.Program, target: Target, options: Options, witness: Witness | None = None) -> Variant:
+    """Compile for one launch or, without a witness, for the launches that allow every fast path."""
+    contexts = _contexts(program, options, witness)
+    with _users_view():
+        kernels = tuple(_compile(kernel, target, context) for kernel, context in contexts)
+    return Variant({guard: answer for _, context in contexts for guard, answer in context.guards.items()}, kernels)
+
+
+def source(program: ir.Program, target: str, options: Options | None = None) -> str:
+    """The program as CUDA C++, or as C for the target "cpu". This needs no compiler and no GPU."""
+    with _users_view():
+        contexts = _contexts(program, options or Options(), None)
+        return "\n".join(_print(*_lower(kernel, Target.parse(target), context)) for kernel, context in contexts)
+
+
+def _contexts(program: ir.Program, options: Options, witness: Witness | None) -> list[tuple[ir.Kernel, Context]]:
+    if os.environ.get("TEGULA_VERIFY") == "1":
+        options = replace(options, verify=True)
+    known = frozenset(host_vars(program))
+    return [(kernel, Context(options, known, program.unspecialized, witness)) for kernel in program.kernels]
+
+
+@contextmanager
+def _users_view() -> Iterator[None]:
+    """A mistake in a kernel is the user's to see, and the compiler's frames are not."""
+    try:
+        yield
+    except CompileError as error:
+        if os.environ.get("TEGULA_DEBUG") == "1":
+            raise
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _lower(kernel: ir.Kernel, target: Target, context: Context) -> tuple[ir.Kernel, Gpu | None]:
+    """The kernel at thread level, and the GPU that it is for, if any."""
+    from tegula import passes
+    from tegula.ir.verify import verify
+
+    def checked(kernel: ir.Kernel) -> ir.Kernel:
+        if context.options.verify:
+            verify(kernel)
+        return kernel
+
+    kernel = passes.optimize(checked(kernel), context)
+    if target.kind == "cpu":
+        from tegula import cpu
+
+        if not cpu.needs_threads(kernel):
+            return checked(cpu.lower(kernel, host.host_cpu(), context)), None
+        context.remark("the kernel has thread-level code, so it runs on the GPU emulator", kernel.loc, missed=True)
+    from tegula import cuda
+
+    gpu = target.gpu or SM_90
+    return checked(cuda.lower(kernel, gpu, context)), gpu
+
+
+def _print(kernel: ir.Kernel, gpu: Gpu | None) -> str:
+    if gpu is None:
+        from tegula import cpu
+
+        return cpu.source(kernel)
+    from tegula.codegen.cuda import cuda_source
+
+    return cuda_source(kernel)
+
+
+def _compile(kernel: ir.Kernel, target: Target, context: Context) -> CompiledKernel:
+    kernel, gpu = _lower(kernel, target, context)
+    text, symbol, assembled = _print(kernel, gpu), "", None
+    flags = () if context.options.contract else ("--fmad=false",)
+    runs_on: Kind
+    try:
+        if gpu is None:
+            from tegula import cpu
+
+            runs_on, binary = "cpu", cpu.build(text, context.options)
+        elif target.kind == "cuda":
+            from tegula.codegen import cuda
+
+            assembled = nvrtc.compile_cuda(text, gpu.arch, flags)
+            runs_on, binary, symbol = "cuda", assembled.cubin, cuda.symbol(kernel)
+            _remark_on_usage(assembled.usage, kernel.loc, context)
+        else:
+            from tegula import emulator
+
+            runs_on, binary = "emulator", emulator.build(kernel, checked=target.kind == "emulator")
+    except host.BuildFailure as failure:
+        raise _rejection(kernel, failure.log) from None
+    return CompiledKernel(
+        name=kernel.name,
+        runs_on=runs_on,
+        source=text,
+        binary=binary,
+        symbol=symbol,
+        grid=kernel.grid,
+        threads=kernel.threads,
+        cluster=kernel.cluster,
+        cooperative=kernel.cooperative,
+        shared_bytes=kernel.shared_bytes,
+        tensor_maps=kernel.tensor_maps,
+        arguments=tuple(ir.launch_vars(kernel)),
+        remarks=tuple(context.remarks),
+        arch=gpu.arch if gpu else "",
+        flags=flags,
+        assembled=assembled,
+    )
+
+
+def _remark_on_usage(usage: nvrtc.Usage, loc: Loc, context: Context) -> None:
+    if usage.spill_bytes:
+        text = f"each thread spills {usage.spill_bytes} bytes of registers; use smaller tiles or more threads"
+        context.remark(text, loc, missed=True)
+    if usage.serialized_wgmma:
+        context.remark(f"ptxas serialized the wgmma instructions {usage.serialized_wgmma}", loc, missed=True)
+    if usage.ignored_setmaxnreg:
+        context.remark(f"ptxas ignored setmaxnreg: {usage.ignored_setmaxnreg}", loc, missed=True)
+
+
+def _rejection(kernel: ir.Kernel, log: str) -> Exception:
+    """Only text of the user's own can make generated code wrong without a fault of Tegula's."""
+    foreign = [stmt.loc for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Extern | ir.Asm)]
+    if foreign or kernel.sources:
+        loc = foreign[0] if len(set(foreign)) == 1 else kernel.loc
+        return CompileError(f"the C++ or PTX in {kernel.name} does not compile:\n{log.strip()}", loc)
+    return InternalError(f"the code generated for {kernel.name} ({kernel.loc}) does not compile:\n{log}")

@@ -1,0 +1,8 @@
+"""Running programs: arguments, compiled variants and their cache, and generated launchers."""
+
+from tegula.compiler import CompiledKernel, Target
+from tegula.passes.context import Options
+from tegula.runtime.launcher import Launcher
+from tegula.runtime.placement import Place, locate, use_target
+
+__all__ = ["CompiledKernel", "Launcher", "Options", "Place", "Target", "locate", "use_target"]

@@ -1,0 +1,198 @@
+"""Generating the function that launches a program for one kind of call.
+
+It checks and binds the arguments, picks the first compiled variant whose guards hold, and launches its kernels,
+all in one Python frame. A call of another kind, or one that no variant serves, is handed back to the launcher.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tegula import compiler, ir
+from tegula.compiler import Variant
+from tegula.errors import LaunchError
+from tegula.passes.context import Disjoint, Witness
+from tegula.runtime import calls
+from tegula.runtime.arrays import packing, span, torch_type
+from tegula.runtime.binding import Binder, address_var, is_bare
+from tegula.runtime.placement import VARIABLE, Place
+from tegula.runtime.script import Script, listing
+
+Run = Callable[..., Any]
+
+_GPU_GRID = ((1 << 31) - 1, 65535, 65535)
+_CPU_GRID = ((1 << 31) - 1,) * 3
+_RAW_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+"""`os.environ.get` would add a tenth to the cost of a launch."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that a generated function takes for granted about a call."""
+
+    place: Place
+    dtypes: tuple[str | None, ...]
+    """For each parameter, its tensor's type: "" for a pointer, and None for a scalar or a tensor left out."""
+    direct: bool
+    """Whether the arguments are the caller's own PyTorch tensors, so that the function must make sure of the form.
+
+    Otherwise they are `Array`s, followed by one for outputs to be like, and by the stream."""
+    environment: str | None
+    """The value of `TEGULA_TARGET`."""
+
+
+def generate(
+    program: ir.Program, form: Form, variants: Sequence[Variant], other_form: Run, unserved: Callable[..., Any]
+) -> Run:
+    """The function. It passes its arguments on to `other_form`, or a witness and them to `unserved`."""
+    script = Script(compiler.host_vars(program))
+    binder = _prologue(script, program, form, other_form, running=True)
+    results = _results(program, binder)
+    live = [_check_grid(script, program, place) for place in range(len(program.kernels))]
+    if program.skip_empty:
+        script.line(f"if not ({' or '.join(live) or False}): return {results}")
+    for variant in variants:
+        with script.block(f"if {_guards(script, binder, variant)}"):
+            _launch(script, binder, form, variant, live)
+            script.line(f"return {results}")
+    script.line(f"return {script.constant('unserved', unserved)}({_witness(script, binder)}, args)")
+    return script.finish(program.name)
+
+
+def generate_witness(program: ir.Program, form: Form) -> Callable[..., Witness]:
+    """A function that only checks and binds the arguments of a form that is not direct."""
+    script = Script(compiler.host_vars(program))
+    script.line(f"return {_witness(script, _prologue(script, program, form, None, running=False))}")
+    return script.finish(program.name)
+
+
+def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run | None, running: bool) -> Binder:
+    locals_ = [f"a{place}" for place in range(len(program.params))]
+    if form.direct:
+        like = next(local for local, dtype in zip(locals_, form.dtypes, strict=True) if dtype is not None)
+        with script.block("try"):
+            script.line(f"{listing(locals_)} = args")
+            script.line(f"usual = {' and '.join(_form_checks(script, program, form))}")
+        with script.block("except (AttributeError, ValueError)"):
+            script.line("usual = False")
+        script.line(f"if not usual: return {script.constant('other_form', other_form)}(*args)")
+    else:
+        script.line(f"{listing([*locals_, like := 'like', 'stream'])} = args")
+    script.line(f"{script.names[ir.MULTIPROCESSORS]} = {calls.multiprocessors(form.place)}")
+    packings = [
+        None if isinstance(param, ir.Var) or dtype is None else 1 if is_bare(param) else packing(param.dtype, dtype)
+        for param, dtype in zip(program.params, form.dtypes, strict=True)
+    ]
+    binder = Binder(script, program)
+    binder.bind_arguments(packings, need_memory=running)
+    binder.allocate(like, torch_type if form.direct else str)
+    return binder
+
+
+def _form_checks(script: Script, program: ir.Program, form: Form) -> list[str]:
+    named = None if form.environment is None else os.fsencode(form.environment)
+    checks = [f"{script.constant('environment', _RAW_ENVIRONMENT.get)}({os.fsencode(VARIABLE)!r}) == {named!r}"]
+    for place, (param, dtype) in enumerate(zip(program.params, form.dtypes, strict=True)):
+        if isinstance(param, ir.Var):
+            continue
+        if dtype is None:
+            checks.append(f"a{place} is None")
+            continue
+        if dtype:
+            checks.append(f"a{place}.dtype is {script.constant('dtype', torch_type(dtype))}")
+        index = form.place.index
+        checks.append(f"a{place}.is_cpu" if index is None else f"a{place}.get_device() == {index}")
+    return checks
+
+
+def _results(program: ir.Program, binder: Binder) -> str:
+    locals_ = [
+        f"a{program.params.index(buffer)}" if buffer in program.params else binder.tensors[address_var(buffer)].local
+        for buffer in program.results
+    ]
+    return "None" if not locals_ else locals_[0] if len(locals_) == 1 else f"[{', '.join(locals_)}]"
+
+
+def _witness(script: Script, binder: Binder) -> str:
+    variables, addresses = list(script.names), list(binder.tensors)
+
+    def witness(values: Sequence[ir.Number], tensors: Sequence[Any]) -> Witness:
+        spans = dict(zip(addresses, map(span, tensors), strict=True))
+        return Witness(dict(zip(variables, values, strict=True)), spans)
+
+    tensors = listing(tensor.local for tensor in binder.tensors.values())
+    return f"{script.constant('witness', witness)}({listing(script.names.values())}, {tensors})"
+
+
+def _check_grid(script: Script, program: ir.Program, place: int) -> str:
+    """Work out the grid that the user wrote, and give the source for whether it has any blocks."""
+    kernel = program.kernels[place]
+    grid = _grid(script, f"grid{place}", kernel.grid)
+    least = 0 if program.skip_empty else 1
+    short = [f"{size} < {least}" for size, expr in zip(grid, kernel.grid, strict=True) if expr.range.low < least]
+    if short:
+        script.refuse(" or ".join(short), partial(_empty_grid, kernel), listing(grid))
+    return " and ".join(size for size, expr in zip(grid, kernel.grid, strict=True) if expr.range.low < 1) or "True"
+
+
+def _grid(script: Script, stem: str, sizes: Sequence[ir.Expr]) -> list[str]:
+    return [script.remember(f"{stem}{axis}", size) for axis, size in zip("xyz", sizes, strict=True)]
+
+
+def _empty_grid(kernel: ir.Kernel, grid: tuple[int, ...]) -> Exception:
+    return LaunchError(f"{kernel.loc}: the grid of {kernel.name} is {grid}, but each dimension must be at least 1")
+
+
+def _large_grid(kernel: ir.Kernel, limits: tuple[int, ...], grid: tuple[int, ...]) -> Exception:
+    return LaunchError(f"{kernel.loc}: the grid of {kernel.name} is {grid}, but may be at most {limits}")
+
+
+def _guards(script: Script, binder: Binder, variant: Variant) -> str:
+    spanned: set[ir.Var] = set()
+
+    def bounds(var: ir.Var) -> tuple[str, str]:
+        """Source for a tensor's first byte and its end. Both are worked out where the first is used."""
+        tensor, start = binder.tensors[var], script.names[var]
+        if var in spanned:
+            return f"{tensor.local}_span[0]", f"{tensor.local}_span[1]"
+        spanned.add(var)
+        found = f"({start}, {start} + {tensor.local}.nbytes)"
+        if not tensor.dense:
+            found += f" if {tensor.local}.is_contiguous() else {script.constant('span', span)}({tensor.local})"
+        tests.append(f"({tensor.local}_span := {found})")
+        return bounds(var)
+
+    tests: list[str] = []
+    for guard, answer in variant.guards.items():
+        if isinstance(guard, Disjoint):
+            (start, end), (other_start, other_end) = bounds(guard.first), bounds(guard.second)
+            test = f"({end} <= {other_start} or {other_end} <= {start})"
+        else:
+            test = script.truth(guard)
+        tests.append(test if answer else f"not {test}")
+    return " and ".join(tests) or "True"
+
+
+def _launch(script: Script, binder: Binder, form: Form, variant: Variant, live: Sequence[str]) -> None:
+    program, index = binder.program, form.place.index
+    limits = _CPU_GRID if form.place.target.kind == "cpu" else _GPU_GRID
+    grids = [_grid(script, f"blocks{place}", kernel.grid) for place, kernel in enumerate(variant.kernels)]
+    for written, kernel, grid in zip(program.kernels, variant.kernels, grids, strict=True):
+        sizes = zip(grid, kernel.grid, limits, strict=True)
+        if over := [f"{size} > {limit}" for size, expr, limit in sizes if expr.range.high > limit]:
+            script.refuse(" or ".join(over), partial(_large_grid, written, limits), listing(grid))
+    if index is not None and form.direct:
+        script.line(f"stream = {script.constant('stream', sys.modules['torch']._C._cuda_getCurrentRawStream)}({index})")
+    for kernel, grid, has_blocks in zip(variant.kernels, grids, live, strict=True):
+        with script.block(f"if {has_blocks if program.skip_empty and len(live) > 1 else True}"):
+            if kernel.runs_on == "cpu":
+                calls.call_cpu(script, kernel, grid)
+            elif index is None:
+                calls.call_emulator(script, kernel, grid, binder.tensors.values())
+            else:
+                calls.call_gpu(script, kernel, grid, index, "stream")

@@ -1,0 +1,185 @@
+"""The launcher: a program as a Python callable."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+from tegula import compiler, ir
+from tegula.compiler import CompiledKernel, Target, Variant
+from tegula.errors import ArgumentError, InternalError
+from tegula.passes.context import Options, Witness
+from tegula.runtime import dlpack, placement
+from tegula.runtime.arrays import Array, Pointer, adapt, default_library, is_torch, packing
+from tegula.runtime.binding import is_bare, refusal
+from tegula.runtime.generate import Form, Run, generate, generate_witness
+from tegula.runtime.variants import Variants
+from tegula.toolchain import driver
+
+
+class Launcher:
+    """Checks a call's arguments, compiles the program for them if need be, and launches it.
+
+    `target` is a name such as "cuda", "cuda:sm_80", "cpu" or "emulator". With None, `TEGULA_TARGET` decides, or else
+    the place of the tensors. A launcher may be called from several threads at once.
+    """
+
+    run: Run
+    """The same as calling the launcher, less one Python frame. It is replaced as the launcher learns, so never keep it."""
+
+    def __init__(self, program: ir.Program, options: Options | None = None, target: str | None = None) -> None:
+        placement.named_target(target)
+        self.program, self.options, self.target = program, options or Options(), target
+        self.run = self._dispatch
+        self._functions: dict[Form, Run] = {}
+        self._variants: dict[Target, Variants] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        """Launch, and return the program's results: None, one tensor, or a list of them."""
+        return self.run(*args)
+
+    def compiled(self, *args: Any) -> list[CompiledKernel]:
+        """The kernels that a launch with these arguments would run. This needs no GPU, and runs nothing.
+
+        With no arguments, they are those for a launch that allows every fast path.
+        """
+        if not args:
+            return list(self._variants_for(placement.choose(self.target, [], running=False).target).find(None).kernels)
+        form, adapted = self._inspect(args, running=False)
+        like = Array(None, 0, "", 1, (), (), "cpu")  # outputs that are never written may as well be NumPy's
+        witness = generate_witness(self.program, form)(*adapted, like, 0)
+        return list(self._variants_for(form.place.target).find(witness).kernels)
+
+    def written(self) -> list[int]:
+        """The places of the parameters that the kernels may write to."""
+        return [
+            n for n, param in enumerate(self.program.params) if isinstance(param, ir.Buffer) and self._writes(param)
+        ]
+
+    def _variants_for(self, target: Target) -> Variants:
+        if target not in self._variants:
+            self._variants.setdefault(target, Variants(self.program, target, self.options))
+        return self._variants[target]
+
+    def _dispatch(self, *args: Any) -> Any:
+        """The general path, for the first call of each form and for all but PyTorch's own tensors."""
+        form, adapted = self._inspect(args, running=True)
+        run = self._functions.get(form) or self._generate(form, ())
+        if form.direct:
+            self.run = run
+            return run(*args)
+        arrays = [array for array in adapted if isinstance(array, Array) and array.device == form.place.device]
+        like = arrays[0] if arrays else default_library(form.place.device) if self.program.allocated else None
+        with _stream(form.place.index, [*arrays, like] if like else arrays) as stream:
+            results = run(*adapted, like, stream)
+        return [result.owner for result in results] if isinstance(results, list) else results and results.owner
+
+    def _generate(self, form: Form, variants: tuple[Variant, ...]) -> Run:
+        run = generate(self.program, form, variants, self._dispatch, partial(self._extend, form, variants))
+        self._functions[form] = run
+        if form.direct:
+            self.run = run
+        return run
+
+    def _extend(self, form: Form, tried: tuple[Variant, ...], witness: Witness, args: Sequence[Any]) -> Any:
+        variant = self._variants_for(form.place.target).find(witness)
+        if variant in tried:
+            raise InternalError(f"the launcher of {self.program.name} misjudged one of {list(variant.guards)}")
+        return self._generate(form, (*tried, variant))(*args)
+
+    def _inspect(self, args: Sequence[Any], running: bool) -> tuple[Form, list[Any]]:
+        """Check what a generated function takes for granted, and view each tensor as an `Array`."""
+        program, environment = self.program, os.environ.get(placement.VARIABLE)
+        if len(args) != len(program.params):
+            names = ", ".join(param.name for param in program.params)
+            raise ArgumentError(f"{program.name} takes {len(program.params)} arguments ({names}), but got {len(args)}")
+        adapted, dtypes, arrays = list(args), [], []
+        for place, param in enumerate(program.params):
+            dtype = None
+            if isinstance(param, ir.Buffer):
+                adapted[place] = view = self._view(param, args[place])
+                dtype = None if view is None else view.dtype if isinstance(view, Array) and not is_bare(param) else ""
+                arrays += [(param, view)] if isinstance(view, Array) else []
+            dtypes.append(dtype)
+        where = placement.choose(self.target, [array.device for _, array in arrays], running)
+        for param, array in arrays if running else ():
+            self._check_place(param, array, where)
+        # PyTorch's tensors need no adapter, so long as they are where they say that they are.
+        own = [is_torch(array.owner) and str(array.owner.device) == where.device for _, array in arrays]
+        direct = running and all(own) and 0 < len(own) == len(dtypes) - dtypes.count(None)
+        return Form(where, tuple(dtypes), direct, environment), adapted
+
+    def _view(self, param: ir.Buffer, value: Any) -> Array | Pointer | None:
+        if value is None and (is_bare(param) or param.base not in self._used):
+            return Pointer(0) if is_bare(param) else None
+        if is_bare(param) and type(value) is int and 0 <= value < 1 << 64:
+            return Pointer(value)
+        try:
+            array = adapt(value)
+        except BufferError as error:
+            raise refusal(self.program, param, f"cannot be used: {error}") from None
+        if array is None:
+            found = "None" if value is None else f"a {type(value).__name__}"
+            raise refusal(self.program, param, f"must be a tensor of {param.dtype}, but is {found}")
+        if not is_bare(param) and packing(param.dtype, array.dtype) is None:
+            packed = ", packed into integers" if param.dtype.bits < 8 else ""
+            raise refusal(self.program, param, f"must have dtype {param.dtype}{packed}, but has {array.dtype}")
+        if array.read_only and self._writes(param):
+            raise refusal(self.program, param, "must be writable, since the kernel writes to it, but is read-only")
+        return array
+
+    def _check_place(self, param: ir.Buffer, array: Array, where: placement.Place) -> None:
+        if array.device == where.device:
+            return
+        if array.device == "cpu" and is_bare(param) and is_torch(array.owner) and array.owner.is_pinned():
+            return
+        named = placement.named_target(self.target)
+        reason = f"for the target {named}" if named else "like the others" if where.index is not None else "or a GPU"
+        raise refusal(self.program, param, f"must be on device {where.device} {reason}, but is on {array.device}")
+
+    @cached_property
+    def _used(self) -> set[ir.Var]:
+        return set().union(*(ir.free_vars(kernel.body) for kernel in self.program.kernels))
+
+    def _writes(self, param: ir.Buffer) -> bool:
+        return param.base in self._written_addresses
+
+    @cached_property
+    def _written_addresses(self) -> set[ir.Var]:
+        body = [stmt for kernel in self.program.kernels for stmt in kernel.body]
+        found = {var for root in ir.effects(*body).writes if root.base is not None for var in root.base.vars}
+        computed = not found <= set(compiler.host_vars(self.program))
+        for stmt in ir.walk(body):  # an address that is handled as a number may come back as any computed pointer
+            if computed or isinstance(stmt, ir.Extern | ir.Asm):
+                found.update(node for node in ir.nodes(*ir.expressions(stmt)) if isinstance(node, ir.Var))
+        return found
+
+
+@contextmanager
+def _stream(index: int | None, arrays: Sequence[Array]) -> Iterator[int]:
+    """The stream to launch on, kept in order with those of other libraries' arrays."""
+    if index is None:
+        yield 0
+        return
+    ours = any(is_torch(array.owner) for array in arrays) or (not arrays and _torch_has_started())
+    stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(index) if ours else 0
+    borrowed = any(array.capsule is not None for array in arrays)
+    others = {array.stream for array in arrays if array.stream} | ({dlpack.LEGACY_STREAM} if borrowed else set())
+    others.discard(stream or dlpack.LEGACY_STREAM)
+    for other in others:
+        driver.wait_for_stream(index, stream, other)
+    yield stream
+    for other in others:
+        driver.wait_for_stream(index, other, stream)
+    if borrowed:  # DLPack has no way to tell the producer when its memory is free again
+        with driver.current(index):
+            driver.call("cuStreamSynchronize", ctypes.c_void_p(stream))
+
+
+def _torch_has_started() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())

@@ -1,0 +1,106 @@
+"""Deciding where a launch runs, from the target that was asked for, `TEGULA_TARGET` and the tensors."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+
+from tegula.compiler import Target
+from tegula.errors import ToolchainError
+from tegula.runtime.arrays import adapt
+from tegula.targets import GPUS, SM_80, SM_90, Gpu
+from tegula.toolchain import driver
+
+VARIABLE = "TEGULA_TARGET"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A target whose architecture is settled, and the index of its GPU if it has one."""
+
+    target: Target
+    index: int | None = None
+
+    @property
+    def device(self) -> str:
+        """Where tensors must be, as PyTorch spells it."""
+        return f"cuda:{self.index}" if self.target.kind == "cuda" else "cpu"
+
+
+@contextmanager
+def use_target(name: str | None) -> Iterator[None]:
+    """Set `TEGULA_TARGET` for a while: in every thread, and for child processes. None or "auto" follows the tensors."""
+    _parse(name)
+    previous, os.environ[VARIABLE] = os.environ.get(VARIABLE), name or "auto"
+    try:
+        yield
+    finally:
+        if previous is None:
+            os.environ.pop(VARIABLE, None)
+        else:
+            os.environ[VARIABLE] = previous
+
+
+def _parse(name: str | None) -> Target | None:
+    return None if not name or name == "auto" else Target.parse(name)
+
+
+def named_target(asked: str | None) -> Target | None:
+    """The target that the caller or the environment names.
+
+    The caller wins, except that "cuda" gives way to the CPU or the emulator, so that a GPU script runs there unchanged.
+    """
+    own, ambient = _parse(asked), _parse(os.environ.get(VARIABLE))
+    if own is None or ambient is None:
+        return own or ambient
+    if own.kind == "cuda" and ambient.kind != "cuda":
+        return ambient if ambient.kind == "cpu" else Target("emulator", ambient.gpu or own.gpu)
+    return replace(own, gpu=own.gpu or ambient.gpu) if own.kind == ambient.kind else own
+
+
+def choose(asked: str | None, devices: list[str], running: bool = True) -> Place:
+    """The place for tensors on these devices. A kernel that is only being compiled needs no GPU."""
+    gpus = [int(device[5:]) for device in devices if device.startswith("cuda:")]
+    target = named_target(asked) or Target("cuda" if gpus or (not devices and driver.devices()) else "cpu")
+    if target.kind != "cuda":
+        return Place(target if target.kind == "cpu" else replace(target, gpu=target.gpu or SM_90))
+    if not running and not driver.devices():
+        return Place(replace(target, gpu=target.gpu or SM_90))
+    index = gpus[0] if gpus else _current_gpu()
+    device = driver.device(index)
+    if not running and target.gpu and not _runs_on(target.gpu, device):
+        return Place(target)
+    return Place(Target("cuda", _fit(target.gpu, device)), index)
+
+
+def locate(*args: object, target: str | None = None) -> Place:
+    """Where a launch with these arguments would run. Those that are not tensors are passed over."""
+    return choose(target, [array.device for arg in args if (array := adapt(arg))])
+
+
+def _current_gpu() -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
+
+
+def _runs_on(gpu: Gpu, device: driver.Device) -> bool:
+    """Warpgroup products are particular to their architecture; all else runs on later ones too."""
+    return gpu.capability == device.capability if gpu.wgmma else gpu.capability <= device.capability
+
+
+@cache
+def _fit(asked: Gpu | None, device: driver.Device) -> Gpu:
+    """The instructions that were asked for, or the best that run on a device, in a cubin that the device loads."""
+    usable = [gpu for gpu in GPUS.values() if _runs_on(gpu, device)]
+    if not usable or (asked and asked not in usable):
+        wanted = asked.arch if asked else f"{SM_80.arch} or later"
+        raise ToolchainError(f"{device.name} is sm_{device.capability}, and cannot run code for {wanted}")
+    gpu = asked or usable[-1]
+    if gpu.capability == device.capability:
+        return gpu
+    room = min(gpu.shared_per_block, device.shared_per_block)
+    return replace(gpu, arch=f"sm_{device.capability}", shared_per_block=room)

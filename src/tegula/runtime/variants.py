@@ -1,0 +1,107 @@
+"""A program's compiled variants: found in memory or on disk, and compiled when neither has the right one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import platform
+from dataclasses import asdict, fields
+from typing import Any
+
+from tegula import compiler, ir
+from tegula.compiler import CompiledKernel, Target, Variant
+from tegula.errors import Loc, ToolchainError
+from tegula.ir import serialize
+from tegula.passes.context import Disjoint, Options, Remark, Witness
+from tegula.toolchain import host, nvrtc, store
+
+_INDEX = "variant.json"
+
+
+class Variants:
+    """The variants of one program for one target. On disk, the n-th that was compiled is the entry `<key>-<n>`."""
+
+    def __init__(self, program: ir.Program, target: Target, options: Options) -> None:
+        self._program, self._target, self._options = program, target, options
+        self._variables = compiler.host_vars(program)
+        text = ir.program_text(program, lines=True)
+        self._key = store.digest([text, repr(target), repr(options), *_tools(target), store.source_digest()])
+        self._known: list[Variant] = []
+
+    def find(self, witness: Witness | None) -> Variant:
+        """The variant for a launch or, without one, the one that hopes for the best."""
+        for known in self._known:
+            if known.serves(witness):
+                return known
+        variant, _ = self._read(witness)
+        if variant is None:
+            with store.locked(self._key):
+                variant, vacancy = self._read(witness)
+                if variant is None:
+                    variant = compiler.compile_program(self._program, self._target, self._options, witness)
+                    store.write_entry(vacancy, self._files(variant))
+        self._known.append(variant)
+        return variant
+
+    def _read(self, witness: Witness | None) -> tuple[Variant | None, str]:
+        """The stored variant that serves, and its key; or else none, and the first key that is free."""
+        for number in itertools.count():
+            if (files := store.read_entry(key := f"{self._key}-{number}")) is None:
+                break
+            if (variant := self._variant(files)).serves(witness):
+                return variant, key
+        return None, key
+
+    def _files(self, variant: Variant) -> dict[str, bytes]:
+        files, kernels = {}, []
+        for place, kernel in enumerate(variant.kernels):
+            record = _fields(kernel)
+            files[f"{place}.source"] = record.pop("source").encode(errors="replace")
+            files[f"{place}.binary"] = record.pop("binary")
+            if assembled := record.pop("assembled"):
+                files[f"{place}.ptx"] = assembled.ptx.encode()
+            record["usage"] = assembled and asdict(assembled.usage)
+            record["tensor_maps"] = [_fields(tensor_map) for tensor_map in kernel.tensor_maps]
+            record["remarks"] = [asdict(remark) for remark in kernel.remarks]
+            kernels.append(record)
+        guards = [
+            ([guard.first, guard.second] if isinstance(guard, Disjoint) else guard, answer)
+            for guard, answer in variant.guards.items()
+        ]
+        return {**files, _INDEX: serialize.dumps({"guards": guards, "kernels": kernels}, self._variables).encode()}
+
+    def _variant(self, files: dict[str, bytes]) -> Variant:
+        index, kernels = serialize.loads(files[_INDEX], self._variables), []
+        for place, record in enumerate(index["kernels"]):
+            record["source"], record["binary"] = files[f"{place}.source"].decode(), files[f"{place}.binary"]
+            if usage := record.pop("usage"):
+                record["assembled"] = nvrtc.Output(
+                    record["binary"], files[f"{place}.ptx"].decode(), nvrtc.Usage(**usage)
+                )
+            record["tensor_maps"] = [ir.TensorMap(**_with_tuples(entry)) for entry in record["tensor_maps"]]
+            record["remarks"] = [Remark(**{**remark, "loc": _loc(remark["loc"])}) for remark in record["remarks"]]
+            kernels.append(CompiledKernel(**_with_tuples(record)))
+        guards = {Disjoint(*guard) if isinstance(guard, list) else guard: answer for guard, answer in index["guards"]}
+        return Variant(guards, tuple(kernels))
+
+
+def _tools(target: Target) -> list[str]:
+    if target.kind == "cuda":
+        return [nvrtc.identity()]
+    tools = [platform.machine(), *platform.libc_ver(), *host.host_cpu().features]
+    for language in ("c", "c++"):
+        with contextlib.suppress(ToolchainError):  # whichever is needed is reported missing when it is called
+            tools.append(host.find_compiler(language).identity)
+    return tools
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
+
+
+def _loc(record: dict[str, Any]) -> Loc:
+    return Loc(record["file"], record["line"], record["caller"] and _loc(record["caller"]))
