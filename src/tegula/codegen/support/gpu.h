@@ -1,0 +1,136 @@
+// Scalar arithmetic on the GPU. NVRTC itself declares the math library and CUDA's own functions.
+
+//: TG_FN
+#define TG_FN static __device__ __forceinline__
+
+//: TG_INFINITY TG_NAN
+#define TG_INFINITY __int_as_float(0x7f800000)
+#define TG_NAN __int_as_float(0x7fc00000)
+
+//: tg_bits_of_f${N} tg_f${N}_of_bits
+//| N name integer = 32 float int | 64 double longlong
+TG_FN u${N} tg_bits_of_f${N}(f${N} a) { return (u${N})__${name}_as_${integer}(a); }
+TG_FN f${N} tg_f${N}_of_bits(u${N} bits) { return __${integer}_as_${name}((i${N})bits); }
+
+//: tg_trunc${op}_${T}
+//| op ptx = div div | mod rem
+//| T type r = i32 s32 r | u32 u32 r | i64 s64 l | u64 u64 l
+// The instruction gives some value for a zero divisor, where C++ would let the compiler assume anything.
+TG_FN ${T} tg_trunc${op}_${T}(${T} a, ${T} b) {
+  ${T} result;
+  asm("${ptx}.${type} %0, %1, %2;" : "=${r}"(result) : "${r}"(a), "${r}"(b));
+  return result;
+}
+
+//: tg_mulhi_${T}
+//| T function = i64 __mul64hi | u64 __umul64hi
+TG_FN ${T} tg_mulhi_${T}(${T} a, ${T} b) { return ${function}(a, b); }
+
+//: tg_${op}_${T}
+//| op function = popcount __popc | clz __clz | ffs __ffs | brev __brev
+//| T ll = u32 - | u64 ll
+TG_FN ${T} tg_${op}_${T}(${T} a) { return ${function}${ll}(a); }
+
+//: tg_${op}_${T}
+//| op = min | max
+//| T f = f32 f | f64 -
+TG_FN ${T} tg_${op}_${T}(${T} a, ${T} b) { return f${op}${f}(a, b); }
+
+//: tg_${op}_rn_${T}
+//| op = add | mul
+//| T letter = f32 f | f64 d
+TG_FN ${T} tg_${op}_rn_${T}(${T} a, ${T} b) { return __${letter}${op}_rn(a, b); }
+
+//: tg_fast_${op}_f32
+//| op ptx = exp2 ex2.approx.ftz | log2 lg2.approx.ftz | sqrt sqrt.approx.ftz | rsqrt rsqrt.approx.ftz
+//| op ptx = sin sin.approx.ftz | cos cos.approx.ftz | tanh tanh.approx
+TG_FN float tg_fast_${op}_f32(float a) {
+  float result;
+  asm("${ptx}.f32 %0, %1;" : "=f"(result) : "f"(a));
+  return result;
+}
+
+//: tg_fast_exp_f32
+TG_FN float tg_fast_exp_f32(float a) { return tg_fast_exp2_f32(a * 1.44269504f); }
+
+//: tg_fast_log_f32
+TG_FN float tg_fast_log_f32(float a) { return tg_fast_log2_f32(a) * 0.693147181f; }
+
+//: tg_fast_div_f32
+TG_FN float tg_fast_div_f32(float a, float b) {
+  float result;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+//: tg_f32_to_${T}
+//| T name = i32 int | u32 uint
+TG_FN ${T} tg_f32_to_${T}(float a) { return __float2${name}_rz(a); }
+
+//: tg_f32_to_${T}
+//| T name = i64 ll | u64 ull
+TG_FN ${T} tg_f32_to_${T}(float a) { return a != a ? 0 : __float2${name}_rz(a); }
+
+//: tg_f64_to_${T}
+//| T name = i32 int | u32 uint | i64 ll | u64 ull
+TG_FN ${T} tg_f64_to_${T}(double a) { return a != a ? 0 : __double2${name}_rz(a); }
+
+//: tg_f64_to_f32_rz
+TG_FN float tg_f64_to_f32_rz(double a) { return __double2float_rz(a); }
+
+//: tg_f32_to_${T}
+//| T = f16 | bf16
+TG_FN ${T} tg_f32_to_${T}(float a) {
+  ${T} result;
+  asm("cvt.rn.${T}.f32 %0, %1;" : "=h"(result) : "f"(a));
+  return result;
+}
+
+//: tg_f32_to_${T}_rz
+//| T = f16 | bf16
+TG_FN ${T} tg_f32_to_${T}_rz(float a) {
+  ${T} result;
+  asm("cvt.rz.${T}.f32 %0, %1;" : "=h"(result) : "f"(a));
+  return result;
+}
+
+//: tg_f16_to_f32
+TG_FN float tg_f16_to_f32(f16 a) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(a));
+  return result;
+}
+
+//: tg_f32_to_${T}
+//| T fraction bias limit = e4m3 3 7 0x43e00000 | e5m2 2 15 0x47600000
+TG_FN ${T} tg_f32_to_${T}(float a) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.${T}x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(a));
+  return (${T})pair;
+#else
+  return (${T})tg_round_narrow(a, 8, ${fraction}, ${bias}, ${limit}, 0x7f);
+#endif
+}
+
+//: tg_e4m3_to_f32
+TG_FN float tg_e4m3_to_f32(e4m3 a) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)a));
+  return tg_f16_to_f32((f16)pair);
+#else
+  return (a & 0x7f) == 0x7f ? TG_NAN : tg_f16_to_f32((f16)((a & 0x80) << 8 | (a & 0x7f) << 7)) * 256.0f;
+#endif
+}
+
+//: tg_e5m2_to_f32
+TG_FN float tg_e5m2_to_f32(e5m2 a) { return tg_f16_to_f32((f16)(a << 8)); }
+
+//: tg_print
+#define tg_print printf
+
+//: tg_assert_failed
+TG_FN void tg_assert_failed(const char* message, const char* file, int line) {
+  __assertfail(message, file, line, "kernel", 1);
+}

@@ -1,0 +1,154 @@
+// Scalar arithmetic on the host, for GCC and Clang, in C and C++. Standard headers would cost more than a kernel.
+
+//: TG_FN
+#define TG_FN static inline __attribute__((always_inline, unused))
+
+//: TG_EXTERN
+#ifdef __cplusplus
+#define TG_EXTERN extern "C"
+#else
+#define TG_EXTERN extern
+#endif
+
+//: bool true false
+#if !defined(__cplusplus) && __STDC_VERSION__ < 202311
+#define bool _Bool
+#define true 1
+#define false 0
+#endif
+
+//: TG_INFINITY TG_NAN
+#define TG_INFINITY __builtin_inff()
+#define TG_NAN __builtin_nanf("")
+
+//: ${name} ${name}f
+//| name = fabs | sqrt | cbrt | floor | ceil | trunc | round | rint | exp | exp2 | exp10 | expm1 | log | log2 | log10
+//| name = log1p | logb | erf | erfc | lgamma | tgamma | sin | cos | tan | asin | acos | atan | sinh | cosh | tanh
+//| name = asinh | acosh | atanh | j0 | j1 | y0 | y1
+TG_EXTERN double ${name}(double);
+TG_EXTERN float ${name}f(float);
+
+//: ${name} ${name}f
+//| name = fmod | remainder | copysign | nextafter | fdim | pow | atan2 | hypot
+TG_EXTERN double ${name}(double, double);
+TG_EXTERN float ${name}f(float, float);
+
+//: fma fmaf
+TG_EXTERN double fma(double, double, double);
+TG_EXTERN float fmaf(float, float, float);
+
+//: rsqrt rsqrtf
+TG_FN double rsqrt(double a) { return 1 / __builtin_sqrt(a); }
+TG_FN float rsqrtf(float a) { return 1 / __builtin_sqrtf(a); }
+
+//: erfinv erfinvf
+// Halley's method from a closed-form estimate. The tails are solved through erfc, which keeps its precision there.
+static __attribute__((unused)) double erfinv(double a) {
+  const double size = fabs(a);
+  if (!(size < 1)) return size == 1 ? a * TG_INFINITY : TG_NAN;
+  const double spread = log1p(-size) + log1p(size), middle = 4.33 + spread / 2;
+  double x = size < 0.01 ? 0.886 * size : sqrt(sqrt(middle * middle - spread / 0.147) - middle);
+  for (int step = 0; step < 4; ++step) {
+    const double error = size < 0.5 ? erf(x) - size : (1 - size) - erfc(x);
+    x -= error / (1.1283791670955126 * exp(-x * x) + x * error);
+  }
+  return copysign(x, a);
+}
+TG_FN float erfinvf(float a) { return (float)erfinv(a); }
+
+//: tg_bits_of_f${N} tg_f${N}_of_bits
+//| N = 32 | 64
+TG_FN u${N} tg_bits_of_f${N}(f${N} a) {
+  const union { f${N} value; u${N} bits; } both = {a};
+  return both.bits;
+}
+TG_FN f${N} tg_f${N}_of_bits(u${N} bits) {
+  const union { u${N} bits; f${N} value; } both = {bits};
+  return both.value;
+}
+
+//: tg_trunc${op}_u${N}
+//| op symbol = div / | mod %
+//| N = 32 | 64
+TG_FN u${N} tg_trunc${op}_u${N}(u${N} a, u${N} b) { return a ${symbol} (b ? b : 1); }
+
+//: tg_truncdiv_i${N}
+//| N = 32 | 64
+TG_FN i${N} tg_truncdiv_i${N}(i${N} a, i${N} b) { return b == 0 || b == -1 ? (i${N})-(u${N})a : a / b; }
+
+//: tg_truncmod_i${N}
+//| N = 32 | 64
+TG_FN i${N} tg_truncmod_i${N}(i${N} a, i${N} b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+//: tg_mulhi_${T}
+//| T sign = i64 signed | u64 unsigned
+TG_FN ${T} tg_mulhi_${T}(${T} a, ${T} b) { return (${T})((${sign} __int128)a * b >> 64); }
+
+//: tg_${op}_${T}
+//| op = popcount | ffs
+//| T ll = u32 - | u64 ll
+TG_FN ${T} tg_${op}_${T}(${T} a) { return __builtin_${op}${ll}(a); }
+
+//: tg_clz_u${N}
+//| N ll = 32 - | 64 ll
+TG_FN u${N} tg_clz_u${N}(u${N} a) { return a ? __builtin_clz${ll}(a) : ${N}; }
+
+//: tg_brev_u32
+TG_FN u32 tg_brev_u32(u32 a) { return (u32)(tg_brev_u64(a) >> 32); }
+
+//: tg_brev_u64
+TG_FN u64 tg_brev_u64(u64 a) {
+  a = (a & 0x5555555555555555ull) << 1 | (a >> 1 & 0x5555555555555555ull);
+  a = (a & 0x3333333333333333ull) << 2 | (a >> 2 & 0x3333333333333333ull);
+  a = (a & 0x0f0f0f0f0f0f0f0full) << 4 | (a >> 4 & 0x0f0f0f0f0f0f0f0full);
+  return __builtin_bswap64(a);
+}
+
+//: tg_${op}_${T}
+//| op before = min < | max >
+//| T = f32 | f64
+TG_FN ${T} tg_${op}_${T}(${T} a, ${T} b) { return (b ${before} a) | (a != a) ? b : a; }
+
+//: tg_${op}_rn_${T}
+//| op symbol = add + | mul *
+//| T = f32 | f64
+// What passes through `volatile` cannot be fused with its neighbours.
+TG_FN ${T} tg_${op}_rn_${T}(volatile ${T} a, volatile ${T} b) {
+  volatile ${T} result = a ${symbol} b;
+  return result;
+}
+
+//: tg_fast_${op}_f32
+//| op = exp | exp2 | log | log2 | sqrt | rsqrt | sin | cos | tanh
+TG_FN float tg_fast_${op}_f32(float a) { return ${op}f(a); }
+
+//: tg_fast_div_f32
+TG_FN float tg_fast_div_f32(float a, float b) { return a / b; }
+
+//: tg_${F}_to_i${N}
+//| F = f32 | f64
+//| N limit most = 32 2147483648.0f 0x7fffffff | 64 9223372036854775808.0f 0x7fffffffffffffff
+TG_FN i${N} tg_${F}_to_i${N}(${F} a) {
+  const i${N} inside = (i${N})((a > -${limit}) & (a < ${limit}) ? a : 0);
+  return a >= ${limit} ? ${most} : a <= -${limit} ? -${most} - 1 : inside;
+}
+
+//: tg_${F}_to_u${N}
+//| F = f32 | f64
+//| N limit = 32 4294967296.0f | 64 18446744073709551616.0f
+TG_FN u${N} tg_${F}_to_u${N}(${F} a) {
+  const u${N} inside = (u${N})((a > 0) & (a < ${limit}) ? a : 0);
+  return a >= ${limit} ? ~(u${N})0 : inside;
+}
+
+//: tg_print
+#ifdef __APPLE__
+TG_EXTERN int tg_flush(void*) __asm__("_fflush");
+#else
+TG_EXTERN int tg_flush(void*) __asm__("fflush");
+#endif
+#define tg_print(...) (__builtin_printf(__VA_ARGS__), tg_flush(0))
+
+//: tg_assert_failed
+// Whatever runs the kernel defines this, and does not return from it.
+TG_EXTERN void tg_assert_failed(const char* message, const char* file, int line);
