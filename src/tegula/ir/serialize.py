@@ -116,7 +116,7 @@ def _node(row: Any, built: Sequence[Expr], known: Sequence[Var]) -> Expr:
         dtype = _dtype(row[1])
         match row:
             case ["known", _, place] if _pick(known, place).dtype is dtype:
-                return known[place]  # type: ignore[no-any-return]
+                return known[place]
             case ["var", _, str(name), None]:
                 return Var(name, dtype)
             case ["var", _, str(name), [int(low), int(high), int(multiple)]] if not dtype.is_float:

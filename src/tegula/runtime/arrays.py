@@ -110,6 +110,8 @@ def adapt(value: Any) -> Array | None:
     """View a tensor without copying it. None for anything that is no tensor; `BufferError` for an unusable one."""
     if isinstance(value, int | float | str | type | np.generic | None):
         return None
+    if isinstance(value, Array):
+        return value
     if isinstance(value, np.ndarray):
         return _from_interface(value, value.__array_interface__, value.dtype, "cpu")
     if is_torch(value):

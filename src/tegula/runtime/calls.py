@@ -116,7 +116,7 @@ class _Frame(threading.local):
 
 
 def _launcher(index: int) -> Callable[..., int]:
-    """With one GPU, a launch from a thread without its context just fails, and is tried again. With more, look first."""
+    """With one GPU, a launch in a thread without its context fails and is tried again. With more, look first."""
     cuda = driver.library()
     launch, get_current, own = cuda.cuLaunchKernelEx, cuda.cuCtxGetCurrent, driver.primary_context(index).value
     if len(driver.devices()) == 1:

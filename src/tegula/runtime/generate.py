@@ -7,7 +7,6 @@ all in one Python frame. A call of another kind, or one that no variant serves, 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +16,7 @@ from tegula import compiler, ir
 from tegula.compiler import Variant
 from tegula.errors import LaunchError
 from tegula.passes.context import Disjoint, Witness
-from tegula.runtime import calls
+from tegula.runtime import calls, streams
 from tegula.runtime.arrays import packing, span, torch_type
 from tegula.runtime.binding import Binder, address_var, is_bare
 from tegula.runtime.placement import VARIABLE, Place
@@ -187,7 +186,7 @@ def _launch(script: Script, binder: Binder, form: Form, variant: Variant, live: 
         if over := [f"{size} > {limit}" for size, expr, limit in sizes if expr.range.high > limit]:
             script.refuse(" or ".join(over), partial(_large_grid, written, limits), listing(grid))
     if index is not None and form.direct:
-        script.line(f"stream = {script.constant('stream', sys.modules['torch']._C._cuda_getCurrentRawStream)}({index})")
+        script.line(f"stream = {script.constant('stream', streams.torch_getter())}({index})")
     for kernel, grid, has_blocks in zip(variant.kernels, grids, live, strict=True):
         with script.block(f"if {has_blocks if program.skip_empty and len(live) > 1 else True}"):
             if kernel.runs_on == "cpu":

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,12 +11,11 @@ from tegula import compiler, ir
 from tegula.compiler import CompiledKernel, Target, Variant
 from tegula.errors import ArgumentError, InternalError
 from tegula.passes.context import Options, Witness
-from tegula.runtime import dlpack, placement
+from tegula.runtime import placement, streams
 from tegula.runtime.arrays import Array, Pointer, adapt, default_library, is_torch, packing
 from tegula.runtime.binding import is_bare, refusal
 from tegula.runtime.generate import Form, Run, generate, generate_witness
 from tegula.runtime.variants import Variants
-from tegula.toolchain import driver
 
 
 class Launcher:
@@ -30,7 +26,7 @@ class Launcher:
     """
 
     run: Run
-    """The same as calling the launcher, less one Python frame. It is replaced as the launcher learns, so never keep it."""
+    """The same as calling the launcher, less one Python frame. It changes as variants appear: do not keep it."""
 
     def __init__(self, program: ir.Program, options: Options | None = None, target: str | None = None) -> None:
         placement.named_target(target)
@@ -75,7 +71,7 @@ class Launcher:
             return run(*args)
         arrays = [array for array in adapted if isinstance(array, Array) and array.device == form.place.device]
         like = arrays[0] if arrays else default_library(form.place.device) if self.program.allocated else None
-        with _stream(form.place.index, [*arrays, like] if like else arrays) as stream:
+        with streams.ordered(form.place.index, [*arrays, like] if like else arrays) as stream:
             results = run(*adapted, like, stream)
         return [result.owner for result in results] if isinstance(results, list) else results and results.owner
 
@@ -110,8 +106,8 @@ class Launcher:
         for param, array in arrays if running else ():
             self._check_place(param, array, where)
         # PyTorch's tensors need no adapter, so long as they are where they say that they are.
-        own = [is_torch(array.owner) and str(array.owner.device) == where.device for _, array in arrays]
-        direct = running and all(own) and 0 < len(own) == len(dtypes) - dtypes.count(None)
+        tensors = [arg for arg, dtype in zip(args, dtypes, strict=True) if dtype is not None]
+        direct = running and bool(tensors) and all(is_torch(t) and str(t.device) == where.device for t in tensors)
         return Form(where, tuple(dtypes), direct, environment), adapted
 
     def _view(self, param: ir.Buffer, value: Any) -> Array | Pointer | None:
@@ -158,28 +154,3 @@ class Launcher:
             if computed or isinstance(stmt, ir.Extern | ir.Asm):
                 found.update(node for node in ir.nodes(*ir.expressions(stmt)) if isinstance(node, ir.Var))
         return found
-
-
-@contextmanager
-def _stream(index: int | None, arrays: Sequence[Array]) -> Iterator[int]:
-    """The stream to launch on, kept in order with those of other libraries' arrays."""
-    if index is None:
-        yield 0
-        return
-    ours = any(is_torch(array.owner) for array in arrays) or (not arrays and _torch_has_started())
-    stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(index) if ours else 0
-    borrowed = any(array.capsule is not None for array in arrays)
-    others = {array.stream for array in arrays if array.stream} | ({dlpack.LEGACY_STREAM} if borrowed else set())
-    others.discard(stream or dlpack.LEGACY_STREAM)
-    for other in others:
-        driver.wait_for_stream(index, stream, other)
-    yield stream
-    for other in others:
-        driver.wait_for_stream(index, other, stream)
-    if borrowed:  # DLPack has no way to tell the producer when its memory is free again
-        with driver.current(index):
-            driver.call("cuStreamSynchronize", ctypes.c_void_p(stream))
-
-
-def _torch_has_started() -> bool:
-    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())

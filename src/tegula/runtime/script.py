@@ -85,7 +85,7 @@ class Script:
         return self.value(expr)
 
     def value(self, expr: ir.Expr) -> str:
-        """Source for the value of an expression. It raises `LaunchError` where there is none, as on dividing by zero."""
+        """Source for the value of an expression. It raises `LaunchError` if there is none, as on dividing by zero."""
         return self._source(expr, partial(_evaluate, expr, required=True))
 
     def truth(self, condition: ir.Expr) -> str:

@@ -26,10 +26,8 @@ _CAPTURE_RELAXED = 2
 _EVENT_DISABLE_TIMING = 2
 _L2_PROMOTION_256B = 3
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_MAP_TYPES = {
-    **{"uint16": 1, "int16": 1, "uint32": 2, "int32": 3, "uint64": 4, "int64": 5},
-    **{"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9},
-}
+_MAP_TYPES = {"uint16": 1, "int16": 1, "uint32": 2, "int32": 3, "uint64": 4, "int64": 5}
+_MAP_TYPES |= {"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
 """Every other type travels as bytes, which are type 0."""
 _PORTABLE_CLUSTER = 8
 
@@ -104,7 +102,8 @@ def _query(name: str, *arguments: object) -> int:
     return result.value
 
 
-def _handle(name: str, *arguments: object) -> c_void_p:
+def create(name: str, *arguments: object) -> c_void_p:
+    """Call a driver function whose first argument receives a handle or an address."""
     call(name, byref(result := c_void_p()), *arguments)
     return result
 
@@ -143,13 +142,13 @@ def device_of(address: int) -> int:
 @cache
 def primary_context(index: int) -> c_void_p:
     """The context that PyTorch and other users of the CUDA runtime share. It is kept for the life of the process."""
-    return _handle("cuDevicePrimaryCtxRetain", _query("cuDeviceGet", index))
+    return create("cuDevicePrimaryCtxRetain", _query("cuDeviceGet", index))
 
 
 @contextlib.contextmanager
 def current(index: int) -> Iterator[None]:
     """Make a device's primary context current in this thread, and then put back the one that was."""
-    previous = _handle("cuCtxGetCurrent")
+    previous = create("cuCtxGetCurrent")
     call("cuCtxSetCurrent", primary_context(index))
     try:
         yield
@@ -164,7 +163,7 @@ def load_function(index: int, cubin: bytes, name: str, shared_bytes: int, cluste
     with current(index):
         call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_CAPTURE_RELAXED)))
         try:
-            function = _handle("cuModuleGetFunction", _handle("cuModuleLoadData", cubin), name.encode())
+            function = create("cuModuleGetFunction", create("cuModuleLoadData", cubin), name.encode())
             call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
             if cluster > _PORTABLE_CLUSTER:
                 call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTERS, 1)
@@ -176,7 +175,7 @@ def load_function(index: int, cubin: bytes, name: str, shared_bytes: int, cluste
 def wait_for_stream(index: int, stream: int, other: int) -> None:
     """Hold later work on `stream` until the work now queued on `other` is done."""
     with current(index):
-        event = _handle("cuEventCreate", _EVENT_DISABLE_TIMING)
+        event = create("cuEventCreate", _EVENT_DISABLE_TIMING)
         try:
             call("cuEventRecord", event, c_void_p(other))
             call("cuStreamWaitEvent", c_void_p(stream), event, 0)

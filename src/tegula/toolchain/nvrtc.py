@@ -56,7 +56,7 @@ def _call(name: str, *arguments: Any) -> list[Any]:
     status, *results = getattr(_library()[0], name)(*arguments)
     if status:
         raise ToolchainError(f"{name} failed with {status.name}")
-    return results
+    return list(results)
 
 
 @cache

@@ -1,0 +1,102 @@
+"""Spreading a sweep over a Ray cluster. Each worker compiles and times whole trials on a device of its own."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tegula.errors import LaunchError, ResourceError, ToolchainError
+from tegula.runtime import Place, locate
+from tegula.tuning import parcel, records
+from tegula.tuning.trial import Trial
+
+TIMEOUT = "TEGULA_RAY_TIMEOUT"
+_DEFAULT_SECONDS = 300
+
+
+class _Worker:
+    def time(self, kernel: bytes, target: str, device: str, warmup: float, rep: float, *memory: Any) -> float:
+        place = locate(target=target)
+        if place.index is not None and records.device_name(place) != device:
+            raise LaunchError(f"the worker has {records.device_name(place)}, but the sweep is for {device}")
+        return parcel.unpack(kernel, memory, target, place).time(place, warmup, rep)
+
+
+@dataclass(frozen=True)
+class _Job:
+    number: int
+    worker: Any
+    deadline: float
+
+
+def connect(address: str) -> Any:
+    """The module `ray`, joined to a cluster: "auto", an address, or "local" for a new one on this machine."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray = importlib.import_module("ray")
+    except ImportError:
+        raise ToolchainError("tuning on a cluster needs Ray: install it with `pip install 'tegula[ray]'`") from None
+    if not ray.is_initialized():
+        try:
+            ray.init(address=address, **({"include_dashboard": False} if address == "local" else {}))
+        except ConnectionError as error:
+            raise ToolchainError(f"cannot join the Ray cluster at {address}: {error}") from None
+    return ray
+
+
+def time_trials(
+    address: str, trials: Mapping[int, Trial], place: Place, warmup: float, rep: float
+) -> Iterator[tuple[int, float | Exception]]:
+    """Give each trial's milliseconds, or its error, as it ends. A worker that fails, dies or hangs is replaced."""
+    ray, limit = connect(address), float(os.environ.get(TIMEOUT) or _DEFAULT_SECONDS)
+    needs, slots = _resources(ray, place)
+    spawn = ray.remote(**needs)(_Worker).remote
+    target = f"cuda:sm_{place.target.gpu.capability}" if place.target.gpu else "cpu"
+    packer, waiting = parcel.Packer(ray.put), list(trials)
+    idle: list[Any] = []
+    running: dict[Any, _Job] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < slots:
+                number, worker = waiting.pop(0), idle.pop() if idle else spawn()
+                kernel, memory = packer.pack(trials[number])
+                call = worker.time.remote(kernel, target, records.device_name(place), warmup, rep, *memory)
+                running[call] = _Job(number, worker, time.monotonic() + limit)
+            first = min(running, key=lambda call: running[call].deadline)
+            ready, _ = ray.wait(list(running), timeout=max(running[first].deadline - time.monotonic(), 0))
+            job = running.pop(ready[0] if ready else first)
+            result = _result(ray, ready[0]) if ready else TimeoutError(f"the trial took over {limit:g} s")
+            if isinstance(result, float | ResourceError):
+                idle.append(job.worker)
+            else:  # its device may be unusable now
+                ray.kill(job.worker)
+            yield job.number, result
+    finally:
+        for worker in [*idle, *(job.worker for job in running.values())]:
+            ray.kill(worker)
+
+
+def _resources(ray: Any, place: Place) -> tuple[dict[str, float], int]:
+    """What a worker holds, so that nothing disturbs its times: a GPU, or all of a node's cores. And how many fit."""
+    kind = "CPU" if place.index is None else "GPU"
+    nodes = [count for node in ray.nodes() if node["Alive"] and (count := int(node["Resources"].get(kind, 0)))]
+    if not nodes:
+        raise ToolchainError(f"the Ray cluster has no {kind}")
+    if kind == "GPU":
+        return {"num_gpus": 1, "num_cpus": 0}, sum(nodes)
+    return {"num_cpus": max(nodes)}, nodes.count(max(nodes))
+
+
+def _result(ray: Any, call: Any) -> float | Exception:
+    try:
+        return float(ray.get(call))
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, ToolchainError):
+            raise error.cause from None
+        return error.cause if isinstance(error.cause, Exception) else LaunchError(str(error))
+    except ray.exceptions.RayError:
+        return LaunchError("the worker died")
