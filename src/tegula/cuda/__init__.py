@@ -1,0 +1,45 @@
+"""The CUDA back end: from the tile IR to what each thread does."""
+
+from __future__ import annotations
+
+from tegula import ir
+from tegula.cuda.barriers import place_barriers
+from tegula.cuda.copies import expand_copies
+from tegula.cuda.groups import scope_threads
+from tegula.cuda.inference import infer_layouts
+from tegula.cuda.lowering import to_threads
+from tegula.cuda.matmul.choose import choose_instructions
+from tegula.cuda.matmul.operands import place_operands
+from tegula.cuda.memory import plan_shared
+from tegula.cuda.schedule.plan import schedules
+from tegula.errors import ResourceError
+from tegula.passes.cleanup import clean
+from tegula.passes.context import Context
+from tegula.targets import Gpu
+
+__all__ = ["lower"]
+
+
+def lower(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
+    """Schedule, lay out and lower a kernel that has been through `tegula.passes.optimize`."""
+    kernel = scope_threads(kernel)
+    kernel = clean(place_operands(kernel))
+    kernel = choose_instructions(kernel, gpu, context)  # anchors the layouts
+    kernel = infer_layouts(kernel, context)  # before scheduling, which must see its conversions and registers
+    kernel = _first_that_fits(kernel, gpu, context)
+    kernel = place_barriers(kernel, context)  # after the memory plan, since buffers share bytes
+    return to_threads(kernel, gpu, context)
+
+
+def _first_that_fits(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
+    """Step down from the most ambitious schedule until one fits in shared memory."""
+    refusal = None
+    for schedule in schedules(kernel, gpu, context):
+        remarks = len(context.remarks)
+        try:
+            return plan_shared(expand_copies(schedule(), context), gpu, context)
+        except ResourceError as error:
+            refusal = error
+            del context.remarks[remarks:]
+    assert refusal is not None
+    raise refusal

@@ -1,0 +1,200 @@
+"""Choose each product's instruction and its grid of warps. That fixes the layouts from which all others follow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from math import gcd
+
+from tegula import ir
+from tegula.cuda.groups import Group
+from tegula.cuda.matmul import fma, shapes
+from tegula.cuda.matmul.operands import through_accumulator
+from tegula.cuda.matmul.tiling import (
+    fixed_buffers,
+    runs_along_rows,
+    starts_at_multiple,
+    swizzle_buffers,
+    widest_swizzle,
+)
+from tegula.ir.simplify import simplify
+from tegula.layout import FragmentLayout
+from tegula.passes.context import Context
+from tegula.targets import WARP, WARPGROUP, Gpu
+
+Warps = tuple[int, int]
+
+
+def choose_instructions(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
+    """Expects `place_operands` to have run."""
+    products = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul)]
+    if not products:
+        return kernel
+    chained = len({product.c.buffer for product in products}) > 1
+    chooser = _Chooser(gpu, context, fixed_buffers(kernel.body), chained)
+    body = chooser.block(kernel.body, Group(0, kernel.threads))
+    body = ir.replace_buffers(body, {f: replace(f, layout=layout) for f, layout in chooser.layouts.items()})
+    if any(isinstance(stmt, ir.Matmul) for stmt in ir.walk(body)):
+        body = swizzle_buffers(body, chooser.panel_units)
+    return replace(kernel, body=_settle_asynchrony(body) if chooser.lost_asynchrony else body)
+
+
+def _settle_asynchrony(body: ir.Block) -> ir.Block:
+    """The user's waits count products, so if one of those could not stay asynchronous, none may."""
+
+    def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
+        if isinstance(stmt, ir.MatmulWait):
+            return ()
+        return replace(stmt, asynchronous=False) if isinstance(stmt, ir.Matmul) else stmt
+
+    return ir.transform(body, rule)
+
+
+@dataclass
+class _Chooser:
+    gpu: Gpu
+    context: Context
+    fixed: set[ir.Buffer]
+    chained: bool
+    """Whether results may feed other products, which is free only if each warp holds whole rows."""
+    layouts: dict[ir.Buffer, FragmentLayout] = field(default_factory=dict)
+    panel_units: dict[ir.Buffer, int] = field(default_factory=dict)
+    """For each of wgmma's shared operands, a number of elements that its panels' width must divide."""
+    lost_asynchrony: bool = False
+
+    def block(self, block: ir.Block, group: Group) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, ir.Matmul):
+                chosen = self.product(stmt, group)
+                kept = any(isinstance(new, ir.Matmul) and new.asynchronous for new in chosen)
+                self.lost_asynchrony |= stmt.asynchronous and not kept
+                result += chosen
+            else:
+                inner = Group(stmt.first, stmt.count) if isinstance(stmt, ir.Threads) else group
+                result.append(ir.map_blocks(stmt, lambda body, inner=inner: self.block(body, inner)))  # type: ignore[misc]
+        return tuple(result)
+
+    def product(self, product: ir.Matmul, group: Group) -> ir.Block:
+        c, operand, threads = product.c.buffer, product.a.buffer.dtype, group.count
+        if not _accumulates_in(c.dtype, operand):
+            return self.block(tuple(through_accumulator(product, _natural_sum(operand))), group)
+        if operand.kind == "float" and operand.bits == 8 and not self.gpu.fp8_mma:
+            return self.block(_widened(product), group)
+        if obstacle := _tensor_core_obstacle(product, group):
+            if operand is not ir.FLOAT32 or product.tf32:
+                self.context.remark(f"this product does not use the tensor cores: {obstacle}", product.loc, missed=True)
+            self.layouts.setdefault(c, c.layout or fma.blocked_layout(c.extents, threads))
+            *copies, product = _in_shared(product)
+            return *copies, *fma.as_loops(product)
+
+        grids = shapes.warp_grids(c.extents, threads)
+        if settled := self.layouts.get(c, c.layout):
+            if settled.thread_count != threads or (own := shapes.warps_of(settled)) is None:
+                return self.block(tuple(through_accumulator(product, c.dtype)), group)
+            grids = [own]
+        product = self.instruction(product, grids, group)
+        self.layouts[c] = shapes.accumulator_layout(c.extents, product.warps, threads)
+        return self.with_operand_layout(product, threads)
+
+    def instruction(self, product: ir.Matmul, grids: list[Warps], group: Group) -> ir.Matmul:
+        if self.gpu.wgmma and self.context.options.wgmma:
+            whole_groups = group.first % WARPGROUP == 0 and group.count % WARPGROUP == 0
+            fitting = [w for w in grids if whole_groups and w[0] % 4 == 0 and w[0] * w[1] * WARP == group.count]
+            obstacle = "each warpgroup of 128 threads needs a multiple of 64 rows"
+            for warps in sorted(fitting, reverse=True):
+                units = _panel_units(product, warps)
+                if not (obstacle := self.wgmma_obstacle(product, warps, units)):
+                    for buffer, unit in units:
+                        self.panel_units[buffer] = gcd(unit, self.panel_units.get(buffer, 0))
+                    self.context.remark(f"wgmma, on {warps[0] // 4} x {warps[1]} warpgroups", product.loc)
+                    return replace(product, unit="wgmma", warps=warps)
+            self.context.remark(f"this product uses mma.sync, not wgmma: {obstacle}", product.loc, missed=True)
+        warps = min(grids, key=lambda warps: self.cost(product, warps))
+        self.context.remark(f"mma.sync, on {warps[0]} x {warps[1]} warps", product.loc)
+        return replace(product, unit="mma", warps=warps, asynchronous=False)
+
+    def cost(self, product: ir.Matmul, warps: Warps) -> tuple[int, int]:
+        """Use every warp; then keep rows whole where that matters, or else read as little shared memory as can be."""
+        (rows, columns), (down, across) = product.c.shape, warps
+        if product.split == "columns":
+            return -down * across, down
+        if product.split == "rows" or self.chained or product.a.buffer.scope is ir.Scope.FRAGMENT:
+            return -down * across, across
+        return -down * across, rows // down + columns // across
+
+    def wgmma_obstacle(self, product: ir.Matmul, warps: Warps, units: list[tuple[ir.Buffer, int]]) -> str:
+        operands = [side for side in (product.a, product.b.transposed()) if side.buffer.scope is ir.Scope.SHARED]
+        if product.a.buffer.dtype.bits != 16 and not all(map(runs_along_rows, operands)):
+            return "operands that are not 16 bits wide must be contiguous along K, so store B as (N, K)"
+        if product.a.buffer.dtype.is_integer and (width := product.c.shape[1] // warps[1]) > 32 and width % 16:
+            return "integer products need a multiple of 16 columns"
+        if not all(starts_at_multiple(side, -2, 8) for side in operands):
+            return "an operand starts at a row that is not a multiple of 8"
+        for buffer, unit in units:
+            tiling = buffer.tiling if buffer in self.fixed else widest_swizzle(buffer, unit)
+            if tiling is None or unit % tiling.panel_width:
+                return f"{buffer.name} cannot be swizzled: its layout is fixed, or its rows do not come in 32 bytes"
+        return ""
+
+    def with_operand_layout(self, product: ir.Matmul, threads: int) -> ir.Block:
+        a = product.a.buffer
+        if a.scope is not ir.Scope.FRAGMENT:
+            return (product,)
+        wanted = shapes.operand_layout(a.extents, a.dtype, product.warps, threads)
+        if self.layouts.setdefault(a, a.layout or wanted) == wanted:
+            return (product,)
+        own = ir.allocate(f"{a.name}_operand", a.dtype, a.extents, ir.Scope.FRAGMENT, product.loc)
+        self.layouts[own] = wanted
+        return ir.Copy(product.a, own.region, loc=product.loc), replace(product, a=own.region)
+
+
+def _natural_sum(operand: ir.DType) -> ir.DType:
+    if operand.is_float:
+        return ir.FLOAT64 if operand is ir.FLOAT64 else ir.FLOAT32
+    return ir.INT64 if operand.bits == 64 else ir.INT32
+
+
+def _accumulates_in(total: ir.DType, operand: ir.DType) -> bool:
+    natural = _natural_sum(operand)
+    return total is natural or total is operand is ir.FLOAT16 or (total.kind == natural.kind and total.bits == 64)
+
+
+def _tensor_core_obstacle(product: ir.Matmul, group: Group) -> str:
+    operand, total = product.a.buffer.dtype, product.c.buffer.dtype
+    if operand not in shapes.OPERAND_NAMES or total not in shapes.ACCUMULATOR_NAMES:
+        return f"they take no {operand} operands with a {total} result"
+    if operand is ir.FLOAT32 and not product.tf32:
+        return "they would round the operands to tf32"
+    if group.first % WARP or group.count % WARP:
+        return "they need whole warps of 32 threads"
+    depth = shapes.step_depth(operand)
+    if not shapes.warp_grids(product.c.shape, group.count) or product.a.shape[1] % depth:
+        return f"M, N and K must be multiples of {shapes.ROWS}, {shapes.COLUMNS} and {depth}"
+    return ""
+
+
+def _panel_units(product: ir.Matmul, warps: Warps) -> list[tuple[ir.Buffer, int]]:
+    """Each warpgroup's part of an operand must start on a panel of its swizzle."""
+    pieces = 64, shapes.piece_width(product.c.shape[1] // warps[1])
+    return [
+        (side.buffer, gcd(simplify(side.corner.args[-1]).range.multiple, 0 if runs_along_rows(side) else piece))
+        for side, piece in zip((product.a, product.b.transposed()), pieces, strict=True)
+        if side.buffer.scope is ir.Scope.SHARED
+    ]
+
+
+def _in_shared(product: ir.Matmul) -> tuple[*tuple[ir.Stmt, ...], ir.Matmul]:
+    a = product.a
+    if a.buffer.scope is ir.Scope.SHARED:
+        return (product,)
+    twin = ir.allocate(f"{a.buffer.name}_shared", a.buffer.dtype, a.shape, ir.Scope.SHARED, product.loc).region
+    return ir.Copy(a, twin, loc=product.loc), replace(product, a=twin)
+
+
+def _widened(product: ir.Matmul) -> ir.Block:
+    """A product of 8-bit floats as one of float16, which holds each of them exactly."""
+    a, b = (
+        ir.allocate(f"{side.buffer.name}_wide", ir.FLOAT16, side.shape, ir.Scope.SHARED, product.loc).region
+        for side in (product.a, product.b)
+    )
+    return ir.Copy(product.a, a, loc=product.loc), ir.Copy(product.b, b, loc=product.loc), replace(product, a=a, b=b)

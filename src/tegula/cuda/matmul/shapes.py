@@ -1,0 +1,85 @@
+"""Hardware facts about the tensor cores: the types they take, and how they hold their operands in registers.
+
+`mma.sync` and `wgmma` hold a warp's 16 rows alike, so one family of layouts serves both, and an accumulator
+can pass from one to the other.
+"""
+
+from __future__ import annotations
+
+from tegula import ir
+from tegula.layout import Digit, FragmentLayout
+from tegula.layout.fragment import copies
+from tegula.targets import WARP
+
+ROWS, COLUMNS = 16, 8
+"""The piece of the result that one warp's `mma.sync` gives."""
+STEP_BITS = 256
+"""One instruction takes this much of each row of A, whatever the type."""
+WGMMA_COLUMNS = 256
+"""The widest piece that one `wgmma` gives."""
+
+OPERAND_NAMES = {
+    ir.FLOAT16: "f16",
+    ir.BFLOAT16: "bf16",
+    ir.FLOAT32: "tf32",
+    ir.FLOAT8_E4M3FN: "e4m3",
+    ir.FLOAT8_E5M2: "e5m2",
+    ir.INT8: "s8",
+    ir.UINT8: "u8",
+}
+ACCUMULATOR_NAMES = {ir.FLOAT32: "f32", ir.FLOAT16: "f16", ir.INT32: "s32"}
+
+
+def step_depth(dtype: ir.DType) -> int:
+    """The elements along K that one instruction takes."""
+    return STEP_BITS // dtype.bits
+
+
+def type_names(product: ir.Matmul) -> tuple[str, str, str]:
+    """PTX's names for the types of c, a and b."""
+    a, b = (OPERAND_NAMES[operand.buffer.dtype] for operand in (product.a, product.b))
+    return ACCUMULATOR_NAMES[product.c.buffer.dtype], a, b
+
+
+def _warp_rows(shape: tuple[int, ...], run: int, warps: tuple[int, int], threads: int, split: bool) -> FragmentLayout:
+    """Four lanes share a row, `run` neighbours each; a thread has two rows, 8 apart, of each group of 16."""
+    (rows, columns), (down, across) = shape, warps
+    width = columns // across if split else columns
+    lanes = Digit(4, 1, run), Digit(8, 0, 1)
+    others = Digit(down, 0, ROWS), Digit(across, 1, width) if split else copies(across)
+    spare = copies(threads // (WARP * down * across))
+    within = Digit(run, 1, 1), Digit(2, 0, 8)
+    repeats = Digit(width // (4 * run), 1, 4 * run), Digit(rows // (ROWS * down), 0, ROWS * down)
+    return FragmentLayout(shape, (*lanes, *others, spare), (*within, *repeats))
+
+
+def accumulator_layout(shape: tuple[int, ...], warps: tuple[int, int], threads: int) -> FragmentLayout:
+    return _warp_rows(shape, 2, warps, threads, split=True)
+
+
+def operand_layout(shape: tuple[int, ...], dtype: ir.DType, warps: tuple[int, int], threads: int) -> FragmentLayout:
+    """The layout of an A in registers. For 16-bit types it is the accumulator's, so products chain at no cost."""
+    return _warp_rows(shape, 32 // dtype.bits, warps, threads, split=False)
+
+
+def warp_grids(shape: tuple[int, ...], threads: int) -> list[tuple[int, int]]:
+    """The ways to share a result among warps, down and across. Warps that are left over repeat the others' work."""
+    (rows, columns), (count, odd) = shape, divmod(threads, WARP)
+    return [
+        (down, across)
+        for down in range(1, count + 1)
+        for across in range(1, count // down + 1)
+        if not odd and count % (down * across) == 0 and rows % (ROWS * down) == 0 and columns % (COLUMNS * across) == 0
+    ]
+
+
+def warps_of(layout: FragmentLayout) -> tuple[int, int] | None:
+    """The grid of warps for which this is the accumulator's layout, if there is one."""
+    shape, threads = layout.shape, layout.thread_count
+    grids = warp_grids(shape, threads) if len(shape) == 2 else []
+    return next((warps for warps in grids if accumulator_layout(shape, warps, threads) == layout), None)
+
+
+def piece_width(columns: int) -> int:
+    """How many of a warpgroup's columns go to one `wgmma`."""
+    return max(width for width in range(COLUMNS, WGMMA_COLUMNS + 1, COLUMNS) if columns % width == 0)

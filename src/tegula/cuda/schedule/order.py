@@ -1,0 +1,91 @@
+"""Program order, and which memory accesses may be moved past which."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from tegula import ir
+from tegula.passes.context import Context
+
+JUMPS = (ir.Break, ir.Continue, ir.Return)
+
+
+def is_loop(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For | ir.While)
+
+
+def holds(block: ir.Block, kinds: type | tuple[type, ...]) -> bool:
+    return any(isinstance(stmt, kinds) for stmt in ir.walk(block))
+
+
+def is_pipelined(stmt: ir.Stmt) -> bool:
+    """Whether it is a loop that asks for a pipeline, and has no such loop inside."""
+    if not isinstance(stmt, ir.For) or not stmt.stages:
+        return False
+    return not any(isinstance(inner, ir.For) and inner.stages for inner in ir.walk(stmt.body))
+
+
+def jumps_out(block: ir.Block) -> bool:
+    """Whether control can leave a block other than at its end."""
+    return any(
+        holds((stmt,), ir.Return) if is_loop(stmt) else isinstance(stmt, JUMPS) or any(map(jumps_out, ir.blocks(stmt)))
+        for stmt in block
+    )
+
+
+def globals_of(buffers: frozenset[ir.Buffer]) -> list[ir.Buffer]:
+    return sorted((buffer for buffer in buffers if buffer.scope is ir.Scope.GLOBAL), key=lambda buffer: buffer.name)
+
+
+class Order:
+    """Where each statement of a body stands. A tile op counts as one statement, whatever is inside it."""
+
+    def __init__(self, body: ir.Block) -> None:
+        self.around: dict[ir.Stmt, tuple[ir.Stmt, ...]] = {}
+        """The control flow around each statement, outermost first; in program order."""
+        self.block: dict[ir.Stmt, ir.Block] = {}
+        self.users: dict[ir.Buffer, list[ir.Stmt]] = defaultdict(list)
+        self._effects: dict[ir.Stmt, ir.Effects] = {}
+        self._visit(body, ())
+        self._place = {stmt: place for place, stmt in enumerate(self.around)}
+
+    def _visit(self, block: ir.Block, around: tuple[ir.Stmt, ...]) -> None:
+        for stmt in block:
+            self.around[stmt], self.block[stmt] = around, block
+            whole = isinstance(stmt, ir.TileOp)
+            self._effects[stmt] = ir.effects(stmt) if whole else ir.own_effects(stmt)
+            for buffer in self._effects[stmt].touches:
+                self.users[buffer].append(stmt)
+            for inner in () if whole else ir.blocks(stmt):
+                self._visit(inner, (*around, stmt))
+
+    def effects(self, stmt: ir.Stmt) -> ir.Effects:
+        return self._effects[stmt]
+
+    def loops(self, stmt: ir.Stmt) -> list[ir.Stmt]:
+        return list(filter(is_loop, self.around[stmt]))
+
+    def may_precede(self, first: ir.Stmt, second: ir.Stmt) -> bool:
+        return self._place[first] < self._place[second] or not set(self.loops(first)).isdisjoint(self.loops(second))
+
+    def may_read_early(self, stmt: ir.Stmt, context: Context) -> bool:
+        """Whether what a statement reads from global memory is the same at any earlier time."""
+        earlier = ir.Effects()
+        for other, effects in self._effects.items():
+            if effects.writes and self.may_precede(other, stmt):
+                earlier |= effects
+        return independent(self.effects(stmt).reads, earlier.writes, context)
+
+    def may_write_late(self, stmt: ir.Stmt, context: Context) -> bool:
+        """Whether nothing else that runs after a statement can tell when its writes to global memory land."""
+        later = ir.Effects()
+        for other, effects in self._effects.items():
+            if other is not stmt and self.may_precede(stmt, other):
+                later |= effects
+        return independent(self.effects(stmt).writes, later.touches, context)
+
+
+def independent(some: frozenset[ir.Buffer], others: frozenset[ir.Buffer], context: Context) -> bool:
+    """Whether the global buffers in two sets share no memory, if need be by a guard at launch."""
+    pairs = [(a, b) for a in globals_of(some) for b in globals_of(others)]
+    return all(a is not b for a, b in pairs) and all(context.assume_disjoint(a, b) for a, b in pairs)

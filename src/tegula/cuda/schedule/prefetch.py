@@ -1,0 +1,121 @@
+"""Pipeline a loop without a producer: every thread starts the loads of a later trip by `cp.async`, and goes on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tegula import ir
+from tegula.cuda.schedule.order import Order, independent, is_pipelined, jumps_out
+from tegula.cuda.schedule.rings import in_slot, with_slots
+from tegula.cuda.schedule.waits import is_wgmma
+from tegula.passes.context import Context
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """The part of a loop's body that can run some trips early."""
+
+    loop: ir.For
+    lets: ir.Block
+    loads: dict[ir.Stmt, ir.Buffer]
+    nested: bool
+
+
+def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
+    order = Order(body)
+    viewed = {buffer.root for buffer in ir.buffers(body) if buffer.origin}
+    found = []
+    for loop in order.around:
+        if not isinstance(loop, ir.For) or not is_pipelined(loop) or jumps_out(loop.body):
+            continue
+        written, unknown = ir.effects(loop).writes, set[ir.Var]()
+        lets, loads = [], {}
+        for place, stmt in enumerate(loop.body):
+            reads, buffer = ir.effects(stmt).reads, _filled_buffer(stmt)
+            later = set(ir.walk(loop.body[place + 1 :]))
+            private = (
+                buffer
+                and buffer not in viewed
+                and all(
+                    user is stmt or (user in later and buffer not in order.effects(user).writes)
+                    for user in order.users[buffer]
+                )
+            )
+            movable = (isinstance(stmt, ir.Let) or private) and unknown.isdisjoint(ir.free_vars((stmt,)))
+            if not (movable and reads.isdisjoint(written) and independent(reads, written, context)):
+                unknown.update(ir.bound_by(stmt))
+            elif buffer:
+                loads[stmt] = buffer
+            else:
+                lets.append(stmt)
+        if loads:
+            found.append(Prefetch(loop, tuple(lets), loads, bool(order.loops(loop))))
+    return found
+
+
+def _filled_buffer(stmt: ir.Stmt) -> ir.Buffer | None:
+    """The shared buffer, if the statement only sets each element of one from global memory."""
+    match stmt:
+        case ir.Copy(_, target, "sync") if target.is_whole:
+            buffer = target.buffer
+        case ir.Parallel(coords, _, (*lets, ir.Store(element))) if all(isinstance(let, ir.Let) for let in lets):
+            buffer = element.buffer
+            each_once = set(coords) <= set(element.args) and buffer.scope is ir.Scope.SHARED
+            if not each_once or buffer.size != ir.allocate("", buffer.dtype, stmt.shape, buffer.scope).size:
+                return None
+        case _:
+            return None
+    from_global = any(source.scope is ir.Scope.GLOBAL for source in ir.effects(stmt).reads)
+    return buffer if from_global and buffer.scope is ir.Scope.SHARED and buffer.nbytes % 16 == 0 else None
+
+
+def prefetch_loops(body: ir.Block, prefetches: list[Prefetch], most_stages: int, context: Context) -> ir.Block:
+    by_loop = {prefetch.loop: prefetch for prefetch in prefetches}
+
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, ir.For) and stmt in by_loop:
+                stages = min(max(stmt.stages, 2), most_stages)
+                context.remark(f"pipelined with cp.async, in {stages} stages", stmt.loc)
+                result += _pipelined(by_loop[stmt], stages)
+            else:
+                result.append(ir.map_blocks(stmt, visit))
+        return tuple(result)
+
+    return visit(body)
+
+
+def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
+    loop, b = prefetch.loop, ir.Builder(prefetch.loop.loc)
+    slotted = {buffer: with_slots(buffer, stages) for buffer in prefetch.loads.values()}
+    loads = tuple(
+        replace(load, asynchronous=True) if isinstance(load, ir.Parallel) else replace(load, mode="async")  # type: ignore[call-arg]
+        for load in prefetch.loads
+    )
+    rest = tuple(stmt for stmt in loop.body if stmt not in prefetch.loads)
+    trips = ir.ceildiv(loop.stop - loop.start, loop.step)
+    last_trip = max(trips.range.high, 1) - 1
+
+    def start_loads(trip: ir.Expr) -> None:
+        with b.if_(trip < trips):
+            b.emit(
+                ir.Let(loop.var, loop.start + trip * loop.step), *prefetch.lets, *in_slot(loads, slotted, trip % stages)
+            )
+        b.call("cp_async_commit")
+
+    if prefetch.nested:  # the last run of the loop may still be reading the slots
+        b.emit(ir.Barrier())
+    with b.for_("early", stages - 1, unroll=False) as trip:
+        start_loads(trip)
+    trip = ir.Var("trip", trips.dtype, ir.Range(0, min(last_trip, trips.dtype.limits[1] - stages)))
+    with b.block() as body:
+        b.call("cp_async_wait", params=(stages - 2,))
+        if any(map(is_wgmma, ir.walk(rest))):
+            b.call("fence_proxy_async")
+        # One barrier shows this trip's loads to everyone, and frees the slot of the last trip for the next loads.
+        b.emit(ir.Barrier())
+        start_loads(trip + (stages - 1))
+        b.emit(ir.Let(loop.var, loop.start + trip * loop.step), *in_slot(rest, slotted, trip % stages))
+    b.emit(ir.For(trip, ir.cast(0, trips.dtype), trips, tuple(body), ir.cast(1, trips.dtype), stages, unroll=False))
+    return b.finish()

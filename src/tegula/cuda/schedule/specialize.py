@@ -1,0 +1,140 @@
+"""The schedule with warp roles: a producer keeps rings of tiles full while the kernel's own threads compute."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tegula import ir
+from tegula.cuda.schedule.feeds import Feed
+from tegula.cuda.schedule.grid import Residency, plan_residency, reorder_blocks, sharing_band
+from tegula.cuda.schedule.multicast import PAIR, share_loads, worth_pairing
+from tegula.cuda.schedule.producer import Roles, split_roles
+from tegula.cuda.schedule.registers import Allowance, allowance, registers_needed
+from tegula.cuda.schedule.rings import lower_handovers, open_rings
+from tegula.cuda.schedule.rotate import rotate_loops
+from tegula.cuda.schedule.stores import finish_stores, rearrange_stores, stream_stores
+from tegula.cuda.schedule.waits import place_waits
+from tegula.passes.context import Context
+from tegula.passes.peel import peel_masks
+from tegula.passes.products import fold_zero_fills
+from tegula.passes.rebind import substitute_everywhere
+from tegula.targets import WARP, WARPGROUP, Gpu
+
+_IN_FLIGHT_BYTES = 96 << 10
+"""A ring of small tiles is made about this large, which hides the latency of device memory."""
+_USUAL_STAGES, _MOST_STAGES = 4, 8
+_STAGING_PER_WARP = 2 << 10
+_RESERVED_PER_BLOCK = (1 << 10) + 256
+"""What the driver keeps of a block's shared memory, and room for barriers."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One way to spend a multiprocessor's shared memory."""
+
+    blocks: int
+    stages: int
+    staging_slots: int
+    """For each warp's stores. With none, results are stored as the program says."""
+
+
+def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
+    """The budgets that may fit, best first. The user's `num_stages` is only a hint."""
+    per_stage = sum(feed.copy.target.buffer.nbytes for feed in feeds if feed.loop)
+    once = sum(feed.copy.target.buffer.nbytes for feed in feeds if not feed.loop)
+    asked = max(feed.loop.stages for feed in feeds if feed.loop)
+    deepest = max(asked, _USUAL_STAGES, min(_IN_FLIGHT_BYTES // per_stage, _MOST_STAGES))
+    needed = registers_needed(kernel.body)
+
+    def fitting(blocks: int, fewest: int, most: int, slots: tuple[int, ...]) -> Iterator[Budget]:
+        room = gpu.shared_per_multiprocessor // blocks - _RESERVED_PER_BLOCK
+        for stages in range(most, fewest - 1, -1):
+            for count in slots:
+                if once + stages * per_stage + count * _STAGING_PER_WARP * kernel.threads // WARP <= room:
+                    yield Budget(blocks, stages, count)
+
+    # A second block fills the gaps of the first. A lone warpgroup leaves the most gaps.
+    if allowance(gpu, kernel.threads, 2, needed).consumer >= needed + (0 if kernel.threads <= WARPGROUP else 16):
+        yield from fitting(2, max(2, min(asked, _USUAL_STAGES) - 1), deepest, (2, 1))
+    if allowance(gpu, kernel.threads, 1, needed).consumer >= min(needed, _unspecialized_registers(kernel, gpu)):
+        yield from fitting(1, 2, deepest, (2, 1))
+        yield from fitting(1, 1, 2, (1, 0))
+
+
+def _unspecialized_registers(kernel: ir.Kernel, gpu: Gpu) -> int:
+    """What a thread would have without a producer, less a margin within which the producer is worth a few spills."""
+    return min(gpu.registers_per_multiprocessor // kernel.threads, 256) - 24
+
+
+def specialize(kernel: ir.Kernel, feeds: list[Feed], budget: Budget, gpu: Gpu, context: Context) -> ir.Kernel:
+    loads = [feed.copy for feed in feeds if feed.loop]
+    kernel = replace(kernel, band=sharing_band(kernel, loads))
+    residency = plan_residency(kernel, budget.blocks, context) if context.options.persist else None
+    paired = residency is not None and budget.blocks == 1 and worth_pairing(kernel, feeds, residency, context)
+    roles = split_roles(kernel.body, feeds, budget.stages, PAIR if paired else 1)
+    for feed in feeds:
+        slots = f", into a ring of {budget.stages} slots" if feed.loop else ""
+        context.remark(f"loaded by TMA from a producer warp{slots}", feed.copy.loc)
+
+    consumer, registers = _consumer(kernel, roles.consumer, budget, gpu, context)
+    producer = roles.producer
+    if residency and paired:
+        residency = residency.in_pairs()
+        producer = share_loads(producer, residency, context)
+    if residency:
+        context.remark(f"persistent, with {budget.blocks} block(s) on each multiprocessor", kernel.loc)
+        consumer, producer = residency.around(consumer), residency.around(producer)
+    roles = Roles(roles.rings, producer, finish_stores(consumer))
+    return _assembled(replace(kernel, min_blocks=budget.blocks), roles, registers, residency, context)
+
+
+def _consumer(
+    kernel: ir.Kernel, body: ir.Block, budget: Budget, gpu: Gpu, context: Context
+) -> tuple[ir.Block, Allowance]:
+    """The consumers' program for one tile: rotated if the registers allow it, else in order."""
+    if budget.staging_slots:
+        body = rearrange_stores(stream_stores(body, kernel.threads, budget.staging_slots, context))
+
+    def finished(body: ir.Block) -> tuple[ir.Block, int, Allowance]:
+        peeled = fold_zero_fills(peel_masks(replace(kernel, body=body), context))
+        body = place_waits(peeled.body)
+        needed = registers_needed(body)
+        return lower_handovers(body, kernel.thread), needed, allowance(gpu, kernel.threads, budget.blocks, needed)
+
+    if context.options.rotate and budget.stages > 1:
+        remarks = len(context.remarks)
+        rotated, needed, registers = finished(rotate_loops(body, context))
+        if needed <= registers.consumer:
+            return rotated, registers
+        for remark in [context.remarks.pop() for _ in context.remarks[remarks:]][-1:]:
+            context.remark(f"not rotated: it would take about {needed} registers a thread", remark.loc, missed=True)
+    body, _, registers = finished(body)
+    return body, registers
+
+
+def _assembled(
+    kernel: ir.Kernel, roles: Roles, registers: Allowance, residency: Residency | None, context: Context
+) -> ir.Kernel:
+    """One kernel with both roles. The producer comes last, so that the program's own threads keep their numbers."""
+    consumers, trades = kernel.threads, registers.consumer > registers.launch
+    thread = ir.index_var(kernel.thread.name, consumers + (WARPGROUP if trades else WARP))
+    own_thread = ir.index_var("consumer", consumers)
+    b = ir.Builder(kernel.loc)
+    open_rings(b, roles.rings, consumers)
+    with b.threads(0, consumers):
+        if trades:
+            b.call("set_max_registers", params=(registers.consumer, 1))
+        b.emit(ir.Let(own_thread, thread), *substitute_everywhere(roles.consumer, {kernel.thread: own_thread}))
+    with b.threads(consumers, thread.range.high + 1 - consumers):
+        if trades:
+            b.call("set_max_registers", params=(registers.producer, 0))
+        with b.threads(consumers, 1):
+            b.emit(*roles.producer)
+    if residency and residency.partner_ids:
+        b.call("cluster_sync")  # a block must outlive the arrivals that its partner sends it
+    kernel = replace(kernel, body=b.finish(), thread=thread, threads=thread.range.high + 1)
+    if residency is None:
+        return reorder_blocks(kernel, context)
+    cluster = PAIR if residency.partner_ids else 1
+    return replace(kernel, grid=residency.grid, block_ids=residency.block_ids, cluster=cluster, band=0)

@@ -1,0 +1,170 @@
+"""Send results from the tensor cores' registers to global memory through shared memory.
+
+A thread holds only two neighbouring elements of an accumulator, so storing them directly wastes most of each
+transaction. With a copy engine each warp streams its rows through a little staging memory; without one, the tile
+is rearranged in shared memory and leaves in 16-byte stores.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from tegula import ir
+from tegula.cuda.matmul import shapes
+from tegula.cuda.matmul.tiling import widest_swizzle
+from tegula.cuda.schedule.bulk import staged_piece
+from tegula.cuda.schedule.order import Order
+from tegula.cuda.schedule.tensor_maps import Unsuited, describe
+from tegula.ir.simplify import simplify
+from tegula.passes.context import Context
+from tegula.targets import WARP
+
+
+def _result_store(stmt: ir.Stmt) -> tuple[ir.Expr, ir.Store] | None:
+    """The mask and the store, for a loop in an accumulator's layout that does nothing but store one value."""
+    if not isinstance(stmt, ir.Parallel) or not stmt.layout or not shapes.warps_of(stmt.layout):
+        return None
+    match stmt.body:
+        case (*lets, ir.Store() as store) if all(isinstance(let, ir.Let) for let in lets):
+            mask: ir.Expr = ir.TRUE
+        case (ir.If(mask, (ir.Store() as store,), ()),) if not _reads(store.value, ir.Scope.GLOBAL, ir.Scope.SHARED):
+            lets = []
+        case _:
+            return None
+    bound = {var for let in lets for var in ir.bound_by(let)}
+    fixed = not any(part.reads_memory or part.vars & bound for part in (mask, store.target))
+    return (mask, store) if fixed and not store.target.hints and store.target.buffer.dtype.bits >= 8 else None
+
+
+def _reads(value: ir.Expr, *scopes: ir.Scope) -> bool:
+    return any(isinstance(node, ir.Load) and node.buffer.scope in scopes for node in ir.nodes(value))
+
+
+def _covered(loop: ir.Parallel, target: ir.Address) -> ir.Region | None:
+    """The region that a loop's store sweeps, if each of its variables runs along an axis of its own."""
+    corner = ir.substitute(target, dict.fromkeys(loop.vars, ir.ZERO))
+    assert isinstance(corner, ir.Address)
+    axes = [[axis for axis, index in enumerate(target.args) if var in index.vars] for var in loop.vars]
+    if any(len(found) != 1 for found in axes) or axes[0] == axes[1]:
+        return None
+    region = ir.Region(corner, loop.shape, tuple(axis for (axis,) in axes))
+    return region if simplify(region.at(*loop.vars)) is simplify(target) else None
+
+
+def _storing_to(loop: ir.Parallel, store: ir.Store, tile: ir.Buffer) -> ir.Parallel:
+    """The loop with its values going to a tile of its own shape, unmasked."""
+    return replace(loop, body=(*loop.body[:-1], replace(store, target=tile.at(*loop.vars))))
+
+
+def rearrange_stores(body: ir.Block) -> ir.Block:
+    """Pass the direct stores of results through a shared tile."""
+
+    def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
+        found = _result_store(stmt)
+        if not found or not isinstance(stmt, ir.Parallel) or found[1].target.buffer.scope is not ir.Scope.GLOBAL:
+            return stmt
+        mask, store = found
+        tile = ir.allocate(
+            f"{store.target.buffer.root.name}_tile", store.value.dtype, stmt.shape, ir.Scope.SHARED, stmt.loc
+        )
+        tile = replace(tile, tiling=widest_swizzle(tile))
+        b = ir.Builder(stmt.loc)
+        with b.when(mask):
+            b.store(store.target, tile[stmt.vars])
+        return _storing_to(stmt, store, tile), replace(stmt, body=b.finish(), layout=None)
+
+    return ir.transform(body, rule)
+
+
+def stream_stores(body: ir.Block, threads: int, slots: int, context: Context) -> ir.Block:
+    """Give the copy engine the stores of results that suit it, with `slots` pieces of staging for each warp."""
+    return _Streamer(Order(body), threads // WARP, slots, context).block(body)
+
+
+@dataclass
+class _Streamer:
+    order: Order
+    warps: int
+    slots: int
+    context: Context
+    stagings: dict[tuple[ir.DType, tuple[int, ...]], ir.Buffer] = field(default_factory=dict)
+
+    def block(self, block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        absorbed = None
+        for stmt, following in zip(block, (*block[1:], None), strict=False):
+            if stmt is absorbed:
+                continue
+            found = _result_store(stmt)
+            if not found or not isinstance(stmt, ir.Parallel):
+                result.append(stmt if isinstance(stmt, ir.TileOp) else ir.map_blocks(stmt, self.block))
+                continue
+            mask, store = found
+            target, writer = self.destination(stmt, store, following) if mask is ir.TRUE else (None, stmt)
+            streamed = target and self.streamed(stmt, store, target, writer)
+            result += streamed or [stmt]
+            absorbed = writer if streamed else None
+        return tuple(result)
+
+    def destination(
+        self, loop: ir.Parallel, store: ir.Store, following: ir.Stmt | None
+    ) -> tuple[ir.Region | None, ir.Stmt]:
+        """Where in global memory the values end up, and the statement that puts them there."""
+        swept, buffer = _covered(loop, store.target), store.target.buffer
+        if buffer.scope is ir.Scope.GLOBAL:
+            return swept, loop
+        if (
+            isinstance(following, ir.Copy)
+            and following.source == swept
+            and following.target.buffer.scope is ir.Scope.GLOBAL
+            and self.order.users[buffer] == [loop, following]
+            and buffer not in ir.effects(loop).reads
+        ):
+            return following.target, following
+        return None, loop
+
+    def streamed(self, loop: ir.Parallel, store: ir.Store, target: ir.Region, writer: ir.Stmt) -> ir.Block | None:
+        assert loop.layout
+        dtype, name = target.buffer.dtype, target.buffer.root.name
+        try:
+            staging = self.staging(loop, target)
+            piece = staged_piece(target, staging, (ir.ZERO, ir.ZERO), (ir.ZERO, ir.ZERO))
+            for axis, side in zip(target.axes, piece[0].shape, strict=True):
+                start = simplify(target.corner.args[axis]).range
+                if start.low < 0 and start.multiple % side and target.buffer.shape[axis] is not ir.UNBOUNDED:
+                    raise Unsuited(f"the tile may start before the beginning of {name}")
+            describe(*piece, self.context, store=True)
+            if not self.order.may_write_late(writer, self.context):
+                raise Unsuited(f"the kernel may use {name} again afterwards")
+        except Unsuited as reason:
+            self.context.remark(f"this store does not use TMA: {reason}", writer.loc, missed=True)
+            return None
+        self.context.remark("stored by TMA", writer.loc)
+        tile = replace(
+            ir.allocate(f"{name}_values", dtype, loop.shape, ir.Scope.FRAGMENT, loop.loc), layout=loop.layout
+        )
+        b = ir.Builder(writer.loc)
+        b.emit(_storing_to(loop, replace(store, value=ir.cast(store.value, dtype)), tile))
+        if self.order.loops(writer):  # an earlier trip may have written the same place
+            b.call("tma_store_wait", params=(0, 0))
+            b.emit(ir.Barrier())
+        b.emit(ir.Copy(tile.region, target, "bulk", staging=staging))
+        return b.finish()
+
+    def staging(self, loop: ir.Parallel, target: ir.Region) -> ir.Buffer:
+        warps = loop.layout and shapes.warps_of(loop.layout)
+        assert loop.layout and warps
+        dtype, columns = target.buffer.dtype, loop.shape[1] // warps[1]
+        tiling = widest_swizzle(ir.allocate("rows", dtype, (shapes.ROWS, columns), ir.Scope.SHARED))
+        if tiling is None or loop.layout.copy_count > 1 or dtype.bits > 32:
+            raise Unsuited("a warp's part of the tile is too narrow")
+        pieces = loop.shape[0] // (shapes.ROWS * warps[0]) * (columns // tiling.panel_width)
+        shape = (self.warps, min(self.slots, pieces), shapes.ROWS, tiling.panel_width)
+        fresh = replace(ir.allocate("staging", dtype, shape, ir.Scope.SHARED, loop.loc), tiling=tiling, managed=True)
+        return self.stagings.setdefault((dtype, shape), fresh)
+
+
+def finish_stores(body: ir.Block) -> ir.Block:
+    """Shared memory must outlive the copy engine's reading of it."""
+    streamed = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Copy) and stmt.staging]
+    return (*body, ir.Call("tma_store_wait", params=(0, 1), loc=streamed[-1].loc)) if streamed else body

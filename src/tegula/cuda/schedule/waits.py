@@ -1,0 +1,142 @@
+"""Make every wgmma asynchronous, and wait for each only where something needs it to have finished.
+
+Products finish in the order of their issue, so the state is a queue. A ring slot that a running product reads is
+released after the wait that covers that product, and never causes a wait of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from tegula import ir
+from tegula.cuda.schedule.order import JUMPS, holds
+from tegula.cuda.schedule.rings import Acquire, Release
+
+
+def is_wgmma(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Matmul) and stmt.unit == "wgmma"
+
+
+def is_opaque(stmt: ir.Stmt) -> bool:
+    """Whether a statement may tell other threads, in ways that its effects do not show, that earlier work is done."""
+
+    def opaque(inner: ir.Stmt) -> bool:
+        if isinstance(inner, ir.Call):
+            return inner.name not in ("cp_async_commit", "shuffle")
+        return isinstance(inner, (ir.Barrier, ir.Extern, ir.Threads, *JUMPS))
+
+    return any(map(opaque, ir.walk((stmt,))))
+
+
+def place_waits(body: ir.Block) -> ir.Block:
+    running = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Matmul) and stmt.asynchronous]
+    return _wait_as_written(body) if running or holds(body, ir.MatmulWait) else _drained(body)
+
+
+def _operands(products: list[ir.Matmul]) -> tuple[ir.Buffer, ...]:
+    return tuple(dict.fromkeys(side.buffer for product in products for side in (product.c, product.a, product.b)))
+
+
+def _wait_as_written(body: ir.Block) -> ir.Block:
+    """The user counts products and waits, so each plain product is waited for at once."""
+    own = [stmt for stmt in body if not isinstance(stmt, ir.Threads)]
+    issued = [stmt for stmt in ir.walk(own) if isinstance(stmt, ir.Matmul) and stmt.asynchronous]
+
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, ir.Matmul) and is_wgmma(stmt) and not stmt.asynchronous:
+                result += replace(stmt, asynchronous=True), ir.MatmulWait(0, _operands([stmt, *issued]), loc=stmt.loc)
+            elif isinstance(stmt, ir.MatmulWait):
+                result.append(replace(stmt, finished=_operands(issued)))
+            else:
+                result.append(ir.map_blocks(stmt, place_waits if isinstance(stmt, ir.Threads) else visit))
+        return tuple(result)
+
+    return visit(body)
+
+
+@dataclass
+class _Flight:
+    product: ir.Matmul
+    releases: list[Release] = field(default_factory=list)
+
+    def blocks(self, stmt: ir.Stmt) -> bool:
+        """Whether a statement has to wait for this product. The next one into the same accumulator does not."""
+        mine, theirs = ir.effects(self.product), ir.effects(stmt)
+        if isinstance(stmt, ir.Matmul) and is_wgmma(stmt):
+            chained = stmt.c.buffer is self.product.c.buffer and stmt.a.buffer.dtype is self.product.a.buffer.dtype
+            return not chained and mine.conflicts(theirs)
+        return mine.conflicts(theirs)
+
+
+@dataclass
+class _Timeline:
+    """The statements of one block so far, and the products that are running after them."""
+
+    flights: list[_Flight] = field(default_factory=list)
+    stmts: list[ir.Stmt] = field(default_factory=list)
+
+    def land(self, count: int) -> None:
+        """Wait for the oldest `count` products."""
+        landed, self.flights = self.flights[:count], self.flights[count:]
+        if landed:
+            # An accumulator that a later product still uses is not the program's to touch yet.
+            busy = _operands([flight.product for flight in self.flights])
+            finished = tuple(b for b in _operands([flight.product for flight in landed]) if b not in busy)
+            self.stmts.append(ir.MatmulWait(len(self.flights), finished, loc=landed[-1].product.loc))
+            self.stmts += [release for flight in landed for release in flight.releases]
+
+    def drain(self) -> None:
+        self.land(len(self.flights))
+
+    def add(self, stmt: ir.Stmt) -> None:
+        if isinstance(stmt, Release):
+            readers = [f for f in self.flights if not ir.effects(f.product).reads.isdisjoint(stmt.ring.slots)]
+            (readers[-1].releases if readers else self.stmts).append(stmt)
+        elif any(holds(inner, (ir.Matmul, Acquire, Release)) for inner in ir.blocks(stmt)):
+            self.drain()
+            if not (isinstance(stmt, ir.For) and self._overlap_trips(stmt)):
+                self.stmts.append(ir.map_blocks(stmt, _drained))
+        else:
+            blocking = [n for n, flight in enumerate(self.flights, 1) if flight.blocks(stmt) or is_opaque(stmt)]
+            self.land(max(blocking, default=0))
+            if isinstance(stmt, ir.Matmul) and is_wgmma(stmt):
+                stmt = replace(stmt, asynchronous=True)
+                self.flights.append(_Flight(stmt))
+            self.stmts.append(stmt)
+
+    def _overlap_trips(self, loop: ir.For) -> bool:
+        """Leave each trip's products running while the next trip issues its own, if nothing in the loop minds."""
+        products = [_Flight(stmt) for stmt in loop.body if isinstance(stmt, ir.Matmul) and is_wgmma(stmt)]
+        others = [stmt for stmt in loop.body if not isinstance(stmt, Acquire | Release)]
+        rings = [stmt.ring for stmt in loop.body if isinstance(stmt, Release)]
+        if (
+            not products
+            or any(ring.stages < 2 for ring in rings)
+            or any(is_opaque(stmt) or any(holds(inner, ir.TileOp) for inner in ir.blocks(stmt)) for stmt in others)
+            or any(flight.blocks(stmt) for flight in products for stmt in others)
+            or any(flight.product.a.buffer.scope is not ir.Scope.SHARED for flight in products)
+        ):
+            return False
+        trip = _Timeline()
+        for stmt in loop.body:
+            trip.add(stmt)
+        late = [release for flight in trip.flights for release in flight.releases]
+        cells = [ir.allocate(f"{release.ring.name}_held", ir.INT32, (), ir.Scope.LOCAL, loop.loc) for release in late]
+        earlier = [replace(release, slot=cell[()]) for release, cell in zip(late, cells, strict=True)]
+        keep = [ir.Store(cell.at(), release.slot, loc=loop.loc) for release, cell in zip(late, cells, strict=True)]
+        body = (*trip.stmts, ir.MatmulWait(len(trip.flights), loc=loop.loc), *earlier, *keep)
+        self.stmts += [*(ir.Store(cell.at(), ir.Const(-1), loc=loop.loc) for cell in cells), replace(loop, body=body)]
+        self.flights = [_Flight(flight.product) for flight in trip.flights]
+        self.flights[-1].releases = earlier
+        self.drain()
+        return True
+
+
+def _drained(block: ir.Block) -> ir.Block:
+    timeline = _Timeline()
+    for stmt in block:
+        timeline.add(stmt)
+    timeline.drain()
+    return tuple(timeline.stmts)
