@@ -1,0 +1,139 @@
+"""The benchmark's problems: inputs, the right answer, the vendor's way to get it, and the configs to try."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+@dataclass(frozen=True)
+class Problem:
+    inputs: tuple
+    expected: torch.Tensor
+    vendor: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    """Cases of one group are summed up by their geometric mean."""
+    name: str
+    kernel: str
+    """The entry in the kernels' modules."""
+    make: Callable[[], Problem]
+    configs: list[tuple]
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def gemm(m, n, k, dtype=torch.bfloat16, transposed=False, fused=False):
+    a, b = random(m, k, dtype=dtype), random(n, k, dtype=dtype).T if transposed else random(k, n, dtype=dtype)
+    bias, one = random(n, dtype=dtype if dtype.itemsize == 2 else torch.bfloat16), torch.ones((), device="cuda")
+    if dtype.itemsize == 1:
+        vendor = partial(torch._scaled_mm, a, b, one, one, out_dtype=bias.dtype, use_fast_accum=True)
+    else:
+        vendor = partial(torch._addmm_activation, bias, a, b, use_gelu=True) if fused else partial(torch.mm, a, b)
+    product = a.to(bias.dtype) @ b.to(bias.dtype)
+    return Problem((a, b, bias, fused), F.gelu(product + bias, approximate="tanh") if fused else product, vendor)
+
+
+def gemm_int4(m, n, k):
+    """The vendor multiplies weights that are already unpacked."""
+    a, packed = random(m, k, dtype=torch.float16), torch.randint(256, (n, k // 2), dtype=torch.uint8, device="cuda")
+    weights = torch.stack([packed & 15, packed >> 4], -1).flatten(1).half() - 8
+    return Problem((a, packed), a @ weights.T, partial(torch.mm, a, weights.T))
+
+
+def cudnn_attention(q, k, v, causal):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def attention(batch, heads, length, dim, causal=False, key_heads=None, window=0, cap=0.0):
+    """With a window or a cap, the vendor still runs plain attention."""
+    q, (k, v) = random(batch, heads, length, dim), (random(batch, key_heads or heads, length, dim) for _ in range(2))
+    vendor = partial(cudnn_attention, q, k, v, causal)
+    if not window and not cap:
+        return Problem((q, k, v, causal, window, cap), vendor(), vendor)
+    behind = torch.arange(length, device="cuda")[:, None] - torch.arange(length, device="cuda")
+    hidden = (behind < 0) & causal | (behind >= (window or length))
+
+    def head(q, k, v):
+        scores = (q @ k.T).float() * dim**-0.5
+        scores = cap * torch.tanh(scores / cap) if cap else scores
+        return scores.masked_fill(hidden, -torch.inf).softmax(1).to(v.dtype) @ v
+
+    heads_out = [head(*parts) for parts in zip(*(x.flatten(0, 1) for x in (q, k, v)), strict=True)]
+    return Problem((q, k, v, causal, window, cap), torch.stack(heads_out).view_as(q), vendor)
+
+
+def attention_backward(*shape):
+    q, k, v = (random(*shape).requires_grad_() for _ in range(3))
+    out, d_out = cudnn_attention(q, k, v, False), random(*shape)
+    vendor = partial(torch.autograd.grad, out, (q, k, v), d_out, retain_graph=True)
+    with torch.no_grad():
+        scores = (
+            a.float() @ b.float().T * shape[-1] ** -0.5 for a, b in zip(q.flatten(0, 1), k.flatten(0, 1), strict=True)
+        )
+        log_mass = torch.stack([part.logsumexp(1) for part in scores]) * 1.4426950408889634
+        drift = (out.float() * d_out.float()).sum(-1)
+    return Problem((q.detach(), k.detach(), v.detach(), d_out, log_mass, drift), torch.stack(vendor()), vendor)
+
+
+def softmax(*shape):
+    x = random(*shape)
+    return Problem((x,), torch.softmax(x, 1), x.clone)
+
+
+def rms_norm(*shape):
+    x, gain = random(*shape), random(shape[1])
+    return Problem((x, gain), F.rms_norm(x, shape[1:], gain, 1e-6), x.clone)
+
+
+# A config is the tile, then the stages, then the warps.
+TILES = [(128, 256, 64, 3, 8), (128, 256, 64, 4, 8), (128, 128, 64, 4, 4)]
+FP8_TILES = [(128, 256, 128, 3, 8), (128, 128, 128, 4, 4)]
+INT4_TILES = [(128, 128, 64, 4, 4), (128, 128, 128, 3, 8), (256, 128, 64, 3, 8)]
+SKINNY_TILES = [(16, 64, 256, 4, 4), (64, 64, 128, 4, 4)]
+HEAD_TILES = [(128, 128, 3, 8), (128, 64, 3, 8), (64, 64, 3, 4)]
+BACKWARD_TILES = [(128, 64, 3, 8), (64, 64, 2, 4)]
+WARPS = [(4,), (8,), (16,)]
+
+SQUARE, HEADS = (4096, 4096, 4096), (4, 32, 4096, 128)
+GEMMS = [SQUARE, (8192, 8192, 8192), (2048, 2048, 2048), (4096, 14336, 4096), (8192, 4096, 1024)]
+ROWS = [(32768, 4096), (8192, 16384)]
+
+
+def _by_shape(group, kernel, make, shapes, configs):
+    return [Case(group, " x ".join(map(str, shape)), kernel, partial(make, *shape), configs) for shape in shapes]
+
+
+def _variant(name, kernel, make, configs, *shape, **options):
+    return Case("variants", name, kernel, partial(make, *shape, **options), configs)
+
+
+CASES = [
+    *_by_shape("GEMM", "gemm", gemm, GEMMS, TILES),
+    *_by_shape("GEMM, % offsets", "gemm_wrapped", gemm, GEMMS, TILES),
+    Case("attention", "dim 128", "attention", partial(attention, *HEADS), HEAD_TILES),
+    Case("attention", "dim 128, causal", "attention", partial(attention, *HEADS, causal=True), HEAD_TILES),
+    Case("attention", "dim 64", "attention", partial(attention, *HEADS[:3], 64), HEAD_TILES),
+    *_by_shape("softmax", "softmax", softmax, ROWS, WARPS),
+    *_by_shape("RMSNorm", "rms_norm", rms_norm, ROWS, WARPS),
+    _variant("GEMM, float16, B transposed", "gemm", gemm, TILES, *SQUARE, dtype=torch.float16, transposed=True),
+    _variant("GEMM, fp8", "gemm", gemm, FP8_TILES, *SQUARE, dtype=torch.float8_e4m3fn, transposed=True),
+    _variant("GEMM, bias and GELU", "gemm", gemm, TILES, *SQUARE, fused=True),
+    _variant("GEMM, ragged", "gemm", gemm, TILES, 4001, 4016, 4048),
+    _variant("GEMM, skinny", "gemm", gemm, SKINNY_TILES, 16, 8192, 8192, transposed=True),
+    _variant("GEMM, int4 weights", "gemm_int4", gemm_int4, INT4_TILES, *SQUARE),
+    _variant("attention, grouped heads", "attention", attention, HEAD_TILES, *HEADS, causal=True, key_heads=8),
+    _variant("attention, window 1024", "attention", attention, HEAD_TILES, *HEADS, causal=True, window=1024),
+    _variant("attention, soft cap", "attention", attention, HEAD_TILES, *HEADS, causal=True, cap=30.0),
+    _variant("attention, ragged", "attention", attention, HEAD_TILES, 4, 32, 4001, 128),
+    _variant("attention, backward", "attention_backward", attention_backward, BACKWARD_TILES, 2, 16, 4096, 128),
+]
