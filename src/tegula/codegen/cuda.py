@@ -1,0 +1,154 @@
+"""Printing a kernel as CUDA C++ that needs no header."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from tegula import ir
+from tegula.codegen import intrinsics, syntax
+from tegula.codegen.library import GPU_FILES, Library
+from tegula.codegen.names import identifier
+from tegula.codegen.printer import Printer
+from tegula.codegen.syntax import Code, Level, c_type, storage_type
+
+SUPPORT = Path(__file__).with_name("support")
+
+_USER_TYPES = {
+    ir.FLOAT16: "half_t",
+    ir.BFLOAT16: "bfloat16_t",
+    ir.FLOAT8_E4M3FN: "fp8_e4_t",
+    ir.FLOAT8_E5M2: "fp8_e5_t",
+}
+"""What the user's C++ calls the narrow floats."""
+_PROVIDED_HEADERS = re.compile(
+    r"^[ \t]*#[ \t]*include[ \t]*[<\"](?:cuda(?:_runtime|_fp16|_bf16)?\.h|c?stdint(?:\.h)?|c?math(?:\.h)?"
+    r"|c?stdio(?:\.h)?|tl_templates/cuda/common\.h)[>\"]",
+    re.MULTILINE,
+)
+_CONSTRAINT_TYPES = {"c": "u16", "h": "u16", "r": "u32", "l": "u64", "f": "float", "d": "double"}
+
+
+def symbol(kernel: ir.Kernel) -> str:
+    """The name of the `__global__` function."""
+    return f"{identifier(kernel.name)}_kernel"
+
+
+def cuda_source(kernel: ir.Kernel, line_directives: bool = True) -> str:
+    """A translation unit for NVRTC, of a kernel in thread-level IR."""
+    printer = CudaPrinter(kernel, line_directives)
+    printer.function()
+    definitions = [variant.definition for variant in printer.variants.values() if variant.definition]
+    text = "\n\n".join([*definitions, *printer.user_code(), printer.text()])
+    return _library().text_for(text) + text
+
+
+@cache
+def _library() -> Library:
+    return Library(*GPU_FILES, SUPPORT / "intrinsics.h")
+
+
+@cache
+def _user_library() -> Library:
+    return Library(SUPPORT / "user.h")
+
+
+class CudaPrinter(Printer):
+    """Prints the `__global__` function, and notes which intrinsics it calls."""
+
+    def __init__(self, kernel: ir.Kernel, line_directives: bool = True) -> None:
+        super().__init__(kernel, line_directives)
+        self.variants: dict[str, intrinsics.Variant] = {}
+        self._maps = {tensor_map.var for tensor_map in kernel.tensor_maps}
+        self._external_calls: list[str] = []
+        self.names.reserve(symbol(kernel), *_USER_TYPES.values())
+
+    def function(self) -> None:
+        kernel = self.kernel
+        parameters = [f"const __grid_constant__ tg_tensor_map {self.bind(each.var)}" for each in kernel.tensor_maps]
+        parameters += map(self.parameter, ir.launch_vars(kernel))
+        bounds = f"{kernel.threads}, {kernel.min_blocks}" if kernel.min_blocks else kernel.threads
+        cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" if kernel.cluster > 1 else ""
+        self.line(f'extern "C" __global__ __launch_bounds__({bounds}){cluster}')
+        if len(listed := ", ".join(parameters)) > 80:
+            listed = ",".join(f"\n    {parameter}" for parameter in parameters)
+        with self.braces(f"void {symbol(kernel)}({listed})"):
+            used = ir.free_vars(kernel.body)
+            places = "threadIdx.x", "blockIdx.x", "blockIdx.y", "blockIdx.z"
+            for var, place in zip((kernel.thread, *kernel.block_ids), places, strict=True):
+                if var in used:
+                    self.define(var, place)
+            self.body()
+
+    def user_code(self) -> list[str]:
+        """The user's C++, after what it and the calls of it expect CUDA's and TileLang's headers to define."""
+        sources = [_PROVIDED_HEADERS.sub("", source) for source in self.kernel.sources]
+        expected = _user_library().text_for("\n".join([*sources, *self._external_calls]))
+        return [text.strip("\n") for text in (expected, *sources) if text]
+
+    def declare(self, buffer: ir.Buffer, name: str) -> None:
+        if buffer.scope is ir.Scope.SHARED and buffer in self.kernel.shared_offsets:
+            pointer = f"{storage_type(buffer.dtype)}*"
+            self.line(f"{pointer} const {name} = ({pointer})(tg_shared + {self.kernel.shared_offsets[buffer]});")
+        else:
+            super().declare(buffer, name)
+
+    def spell(self, node: ir.Expr, operands: Sequence[Code]) -> Code:
+        code = super().spell(node, operands)
+        return Code(f"&{code}", Level.PREFIX) if node in self._maps else code
+
+    def call(self, stmt: ir.Call) -> None:
+        variant = intrinsics.variant(stmt)
+        self.variants[variant.function] = variant
+        self.finish_call(syntax.call(variant.function, *self.arguments(stmt.args)), stmt.result)
+
+    def extern(self, stmt: ir.Extern) -> None:
+        arguments, types = self.arguments(stmt.args), []
+        for position, arg in enumerate(stmt.args):
+            if kind := _USER_TYPES.get(arg.buffer.dtype if isinstance(arg, ir.Address) else arg.dtype):
+                text = arguments[position]
+                arguments[position] = f"({kind}*){text}" if isinstance(arg, ir.Address) else f"{kind}::of({text})"
+                types.append(kind)
+        call = str(syntax.call(stmt.name, *arguments))
+        if stmt.result is not None and (kind := _USER_TYPES.get(stmt.result.dtype)):
+            call = f"{kind}({call}).bits"
+            types.append(kind)
+        elif stmt.result is not None:
+            call = f"({c_type(stmt.result.dtype)}){call}"
+        self._external_calls += [stmt.name, *types]
+        self.finish_call(call, stmt.result)
+
+    def asm(self, stmt: ir.Asm) -> None:
+        """Each operand passes through the type that its constraint wants, keeping its bits."""
+        codes = self.values(*stmt.args)
+        wanted = [constraint.lstrip("=+&") for constraint in stmt.constraints]
+        registers = [self.names.fresh(f"{result.name}_register") for result in stmt.results]
+        for register, result, letter in zip(registers, stmt.results, wanted, strict=False):
+            self.line(f"{_CONSTRAINT_TYPES.get(letter, c_type(result.dtype))} {register};")
+        outputs = [f'"{mode}"({name})' for mode, name in zip(stmt.constraints, registers, strict=False)]
+        given = zip(wanted[len(registers) :], stmt.args, codes, strict=True)
+        inputs = [f'"{letter}"({_to_register(code, arg.dtype, letter)})' for letter, arg, code in given]
+        outputs, inputs = ([operand.replace('c"(', 'h"(', 1) for operand in side] for side in (outputs, inputs))
+        text = f"{syntax.string(stmt.text)} : {', '.join(outputs)} : {', '.join(inputs)}"
+        self.line(f"asm({text});" if stmt.pure else f'asm volatile({text} : "memory");')
+        for register, result, letter in zip(registers, stmt.results, wanted, strict=False):
+            self.define(result, _from_register(register, letter, result.dtype))
+
+
+def _to_register(value: Code, dtype: ir.DType, letter: str) -> str:
+    if letter not in _CONSTRAINT_TYPES:
+        return str(value)
+    wide_float = dtype in (ir.FLOAT32, ir.FLOAT64)
+    if letter in "fd":
+        return str(value) if wide_float else f"tg_f{32 if letter == 'f' else 64}_of_bits({value})"
+    bits = syntax.call(f"tg_bits_of_f{dtype.bits}", value) if wide_float else value
+    return str(syntax.converted(_CONSTRAINT_TYPES[letter], bits))
+
+
+def _from_register(register: str, letter: str, dtype: ir.DType) -> str:
+    wide_float = dtype in (ir.FLOAT32, ir.FLOAT64)
+    if letter in "fd":
+        return register if wide_float else f"tg_bits_of_f{32 if letter == 'f' else 64}({register})"
+    return f"tg_f{dtype.bits}_of_bits({register})" if wide_float else f"({c_type(dtype)}){register}"
