@@ -1,0 +1,73 @@
+"""Running compiled kernels on the pool of threads."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tegula.errors import KernelFault, LaunchError, Loc, describe
+from tegula.toolchain import host, store
+
+MOST_THREADS = 1024
+_POOL_FLAGS = ("-O2", "-pthread")
+
+
+class _Fault(ctypes.Structure):
+    """The pool's `Fault`. One without a message stands for a lack of memory."""
+
+    _fields_ = (
+        ("message", ctypes.c_char_p),
+        ("file", ctypes.c_char_p),
+        ("line", ctypes.c_int),
+        ("block", ctypes.c_int * 3),
+    )
+
+
+def thread_count() -> int:
+    """The threads that a launch may use: `TEGULA_NUM_THREADS`, or else one for each core."""
+    return _thread_count(os.environ.get("TEGULA_NUM_THREADS"))
+
+
+@cache
+def _thread_count(setting: str | None) -> int:
+    if not setting:
+        return min(host.core_count(), MOST_THREADS)
+    if not (setting.strip().isdecimal() and 1 <= int(setting) <= MOST_THREADS):
+        raise LaunchError(f"TEGULA_NUM_THREADS must be a number from 1 to {MOST_THREADS}, not {setting!r}")
+    return int(setting)
+
+
+@cache
+def _pool() -> Any:
+    """The pool's entry point. Calls through `CDLL` release the interpreter's lock."""
+    text = (Path(__file__).with_name("support") / "pool.c").read_text(encoding="utf-8")
+    key = (text, *_POOL_FLAGS, host.find_compiler().identity)
+    launch = host.load_library(store.cached(key, lambda: host.build_library(text, "c", _POOL_FLAGS))).tegula_launch
+    launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 4)
+    launch.restype = ctypes.c_void_p
+    return launch
+
+
+class Module:
+    """A loaded kernel."""
+
+    def __init__(self, binary: bytes) -> None:
+        self._kernel = ctypes.addressof(ctypes.c_char.in_dll(host.load_library(binary), "tg_kernel"))
+        self._launch = _pool()
+
+    def launch(self, grid: tuple[int, int, int], arguments: bytes) -> None:
+        """Run every block, and return when all have ended. Each argument lies in the low bytes of an 8-byte slot."""
+        if address := self._launch(self._kernel, arguments, *grid, thread_count()):
+            fault = _Fault.from_address(address)
+            if fault.message is None:
+                raise LaunchError("there is not enough memory for the kernel's tiles: make them smaller")
+            message = f"assertion failed in block {tuple(fault.block)}: {fault.message.decode()}"
+            raise KernelFault(describe(message, Loc(fault.file.decode(), fault.line)))
+
+
+def load(binary: bytes) -> Module:
+    """Load what `build` gave."""
+    return Module(binary)

@@ -1,0 +1,53 @@
+"""From tile IR to loops that one thread runs: the order of the CPU's passes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tegula import ir
+from tegula.cpu.fusion import fuse
+from tegula.cpu.loops import lower_parallel
+from tegula.cpu.matmul import lower_products
+from tegula.cpu.tiles import lower_combining, lower_copies
+from tegula.passes.bounds import guard_bounds
+from tegula.passes.cleanup import clean
+from tegula.passes.context import Context
+from tegula.targets import Cpu
+
+
+def needs_threads(kernel: ir.Kernel) -> bool:
+    """Whether a block's threads do different things, so that one thread cannot stand for them all."""
+    if kernel.thread in ir.free_vars(kernel.body):
+        return True
+    return any(map(_is_thread_level, ir.walk(kernel.body))) or (kernel.threads > 1 and _counts_threads(kernel.body))
+
+
+def _is_thread_level(stmt: ir.Stmt) -> bool:
+    if isinstance(stmt, ir.Copy):
+        return stmt.mode != "sync"
+    return isinstance(stmt, ir.Threads | ir.Call | ir.Extern | ir.Asm | ir.InitBarriers) and not _only_waits(stmt)
+
+
+def _counts_threads(block: ir.Block) -> bool:
+    """Whether every thread does something that shows how many they are."""
+    return any(
+        isinstance(stmt, ir.Atomic | ir.Print)
+        or (not isinstance(stmt, ir.Parallel) and any(map(_counts_threads, ir.blocks(stmt))))
+        for stmt in block
+    )
+
+
+def _only_waits(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Barrier | ir.MatmulWait) or (isinstance(stmt, ir.Call) and stmt.name == "sync_threads")
+
+
+def lower(kernel: ir.Kernel, cpu: Cpu, context: Context) -> ir.Kernel:
+    """The kernel as thread-level IR for a block of one thread. It must not be one that `needs_threads`."""
+    body = ir.transform(kernel.body, lambda stmt: () if _only_waits(stmt) else stmt)
+    body = lower_copies(body)  # before products, which change the type and the row length of their operands
+    body = lower_products(body, cpu, context)
+    body = lower_combining(body, cpu)
+    kernel = clean(replace(kernel, body=body, threads=1))
+    kernel = clean(replace(kernel, body=fuse(kernel.body, context)))  # drops the tiles that fusion left unread
+    kernel = guard_bounds(kernel, context)  # before loops, which are split where the guards change
+    return replace(kernel, body=lower_parallel(kernel.body))

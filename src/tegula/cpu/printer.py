@@ -1,0 +1,93 @@
+"""A lowered kernel as C, and that C as a shared object."""
+
+from __future__ import annotations
+
+import platform
+from pathlib import Path
+
+from tegula import ir
+from tegula.codegen.library import HOST_FILES, Library
+from tegula.codegen.names import identifier
+from tegula.codegen.printer import Printer
+from tegula.codegen.syntax import storage_type, tag
+from tegula.passes.context import Options
+from tegula.toolchain import host
+
+CACHE_LINE = 64
+SMALL_BYTES = 512
+"""A buffer up to this size goes on the stack, from where the C compiler can move it to registers."""
+STACK_BYTES = 16 << 10
+"""What all such buffers together may take."""
+USUAL_TRIPS = 16
+"""The guess for a loop whose bounds are not constants."""
+PRODUCT_WORK = 1024
+"""The guess for one call of a micro-kernel, in element operations."""
+
+_SUPPORT = Path(__file__).with_name("support")
+_LIBRARY = Library(*HOST_FILES, *(_SUPPORT / name for name in ("kernel.h", "math.h", "matmul.h")))
+_FLAGS = ("-std=gnu11", "-O2", "-fopenmp-simd", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-w")
+
+
+def source(kernel: ir.Kernel, line_directives: bool = True) -> str:
+    """The C for a kernel that `lower` gave."""
+    printer = _CpuPrinter(kernel, line_directives)
+    printer.function()
+    return _LIBRARY.text_for(printer.text()) + printer.text()
+
+
+def build(source: str, options: Options) -> bytes:
+    """Compile for this processor."""
+    flags = [*_FLAGS, *host.native_flags(), f"-ffp-contract={'fast' if options.contract else 'off'}"]
+    if platform.machine().lower() in ("x86_64", "amd64") and host.host_cpu().vector_bytes == 64:
+        flags.append("-mprefer-vector-width=512")
+    return host.build_library(source, "c", [*flags, "-lm"])
+
+
+class _CpuPrinter(Printer):
+    """Prints a function that runs one block, with its tiles in the running thread's arena."""
+
+    def __init__(self, kernel: ir.Kernel, line_directives: bool) -> None:
+        super().__init__(kernel, line_directives)
+        self._arena_bytes = self._stack_bytes = 0
+
+    def function(self) -> None:
+        kernel, name = self.kernel, f"{identifier(self.kernel.name)}_kernel"
+        self.names.reserve(name)
+        blocks = ", ".join(f"int {self.bind(var)}" for var in kernel.block_ids)
+        with self.braces(f"static void {name}(const tg_Slot* tg_args, char* tg_tiles, tg_Fault* tg_fault, {blocks})"):
+            for slot, var in enumerate(ir.launch_vars(kernel)):
+                declaration = self.parameter(var)
+                conversion = "(void*)" if "*" in declaration else ""
+                self.line(f"{declaration} = {conversion}tg_args[{slot}].as_{tag(var.dtype)};", located=False)
+            self.body()
+        prints = any(isinstance(stmt, ir.Print) for stmt in ir.walk(kernel.body))
+        work = 0 if prints else min(_work(kernel.body), 1 << 40)
+        self.line("", located=False)
+        self.line(f"const tg_Kernel tg_kernel = {{{name}, {self._arena_bytes}, {work}}};", located=False)
+
+    def declare(self, buffer: ir.Buffer, name: str) -> None:
+        element, count = storage_type(buffer.dtype), max(buffer.nbytes // buffer.dtype.bytes_for(1), 1)
+        if self.is_scalar(buffer):
+            super().declare(buffer, name)
+        elif buffer.nbytes <= SMALL_BYTES and self._stack_bytes + buffer.nbytes <= STACK_BYTES:
+            self._stack_bytes += buffer.nbytes
+            self.line(f"TG_ALIGNED({CACHE_LINE if buffer.nbytes >= CACHE_LINE else 16}) {element} {name}[{count}];")
+        else:
+            self.line(f"{element}* const {name} = ({element}*)(tg_tiles + {self._arena_bytes});")
+            # An odd count of lines keeps tiles that are walked together out of each other's cache sets.
+            self._arena_bytes += (-(-buffer.nbytes // CACHE_LINE) | 1) * CACHE_LINE
+
+    def loop_hint(self, loop: ir.For) -> str | None:
+        return "#pragma omp simd" if loop.vectorize else None
+
+
+def _work(block: ir.Block) -> int:
+    """Roughly how many element operations a block does, from which the pool tells whether threads are worth waking."""
+    total = 0
+    for stmt in block:
+        inner = max(map(_work, ir.blocks(stmt)), default=PRODUCT_WORK if isinstance(stmt, ir.Extern) else 1)
+        if isinstance(stmt, ir.For):
+            most = max(stmt.stop.range.high - stmt.start.range.low, 0) // max(stmt.step.range.low, 1)
+            inner *= most if isinstance(stmt.stop, ir.Const) or most <= 1 << 20 else USUAL_TRIPS
+        total += inner * (USUAL_TRIPS if isinstance(stmt, ir.While) else 1)
+    return total

@@ -1,0 +1,31 @@
+// What a kernel and the pool of threads know of each other.
+
+//: tg_Slot tg_Fault tg_Kernel
+typedef union {
+  bool as_bool;
+  i8 as_i4, as_i8;
+  u8 as_u4, as_u8, as_e2m1, as_e4m3, as_e5m2, as_e8m0;
+  i16 as_i16;
+  u16 as_u16, as_f16, as_bf16;
+  i32 as_i32;
+  u32 as_u32;
+  i64 as_i64;
+  u64 as_u64;
+  f32 as_f32;
+  f64 as_f64;
+} tg_Slot;
+
+typedef struct {
+  const char* message;
+  const char* file;
+  int line;
+} tg_Fault;
+
+typedef struct {
+  void (*run)(const tg_Slot* arguments, char* tiles, tg_Fault* fault, int x, int y, int z);
+  i64 tile_bytes;
+  i64 work;
+} tg_Kernel;
+
+//: tg_assert_failed
+#define tg_assert_failed(...) do { *tg_fault = (tg_Fault){__VA_ARGS__}; return; } while (0)

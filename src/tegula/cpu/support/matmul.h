@@ -1,0 +1,58 @@
+// The pieces of a matrix product, in the vector extensions that GCC and Clang share.
+//| T = f32 | f64 | u32 | u64
+//| lanes = 2 | 4 | 8 | 16
+
+//: tg_${T}x${lanes}
+typedef ${T} tg_${T}x${lanes} __attribute__((vector_size(${lanes} * sizeof(${T})), aligned(1), may_alias));
+
+//: tg_product_${T}x${lanes}_${rows}x${vectors}
+//| rows = 1 | 2 | 3 | 4 | 5 | 6 | 7 | 8
+//| vectors = 1 | 2 | 3 | 4
+// One block of `c`, which stays in registers for the whole depth of the product.
+static __attribute__((noinline)) void tg_product_${T}x${lanes}_${rows}x${vectors}(
+    void* c, i64 c_row, const void* a, i64 a_row, i64 a_step, const void* b, i64 b_row, int depth, bool accumulate) {
+  typedef tg_${T}x${lanes} Vector;
+  Vector sums[${rows}][${vectors}];
+#pragma GCC unroll 8
+  for (int i = 0; i < ${rows}; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < ${vectors}; ++j) sums[i][j] = accumulate ? ((Vector*)((${T}*)c + i * c_row))[j] : (Vector){0};
+  }
+  for (int k = 0; k < depth; ++k) {
+    const Vector* row = (const Vector*)((const ${T}*)b + k * b_row);
+#pragma GCC unroll 8
+    for (int i = 0; i < ${rows}; ++i) {
+      const ${T} factor = ((const ${T}*)a)[i * a_row + k * a_step];
+#pragma GCC unroll 4
+      for (int j = 0; j < ${vectors}; ++j) sums[i][j] += factor * row[j];
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < ${rows}; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < ${vectors}; ++j) ((Vector*)((${T}*)c + i * c_row))[j] = sums[i][j];
+  }
+}
+
+//: TG_SHUFFLE
+#ifdef __clang__
+#define TG_SHUFFLE __builtin_shufflevector
+#else
+#define TG_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
+#endif
+
+//: tg_transpose_8x8
+// Of 32-bit elements. Each round interleaves the first four rows with the last four.
+static __attribute__((noinline)) void tg_transpose_8x8(void* to, i64 to_row, const void* from, i64 from_row) {
+  tg_u32x8 rows[4][8];
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) rows[0][i] = *(const tg_u32x8*)((const u32*)from + i * from_row);
+#pragma GCC unroll 12
+  for (int step = 0; step < 12; ++step) {
+    const int turn = step / 4, i = step % 4;
+    rows[turn + 1][2 * i] = TG_SHUFFLE(rows[turn][i], rows[turn][i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+    rows[turn + 1][2 * i + 1] = TG_SHUFFLE(rows[turn][i], rows[turn][i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) *(tg_u32x8*)((u32*)to + i * to_row) = rows[3][i];
+}
