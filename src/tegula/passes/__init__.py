@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from tegula import ir
 from tegula.ir.verify import verify
 from tegula.passes.cleanup import clean
+from tegula.passes.coalesce import coalesce_copies
 from tegula.passes.context import Context
+from tegula.passes.fusion import fuse_elementwise
+from tegula.passes.live_ranges import split_live_ranges
+from tegula.passes.products import fold_additions, fold_zero_fills
+from tegula.passes.regions import recover_regions
 
 
-def optimize(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """What every kernel goes through on its way from a front end to a back end."""
-    kernel = clean(kernel)
-    if context.options.verify:
-        verify(kernel)
+def optimize(kernel: ir.Kernel, context: Context, all_regions: bool = False) -> ir.Kernel:
+    """What every kernel goes through on its way from a front end to a back end.
+
+    Regions are recovered around matrix products only, unless the target gains from `all_regions`.
+    """
+    passes: list[Callable[[ir.Kernel], ir.Kernel]] = [
+        clean,
+        split_live_ranges,
+        fold_zero_fills,
+        fold_additions,  # before fusion buries the additions
+        partial(recover_regions, context=context, everywhere=all_regions),
+        fuse_elementwise,
+        coalesce_copies,  # after fusion, which needs fragments that are written once
+        fold_zero_fills,
+        clean,
+    ]
+    for step in passes:
+        kernel = step(kernel)
+        if context.options.verify:
+            verify(kernel)
     return kernel

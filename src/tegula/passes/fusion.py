@@ -1,0 +1,80 @@
+"""Compute an element-wise fragment inside its only reader, so that it takes no registers or memory of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from tegula import ir
+from tegula.passes.tiles import movable_tiles, only_store, step_effects, steps, sweeps_once
+
+_LARGEST_FORMULA = 256
+"""In nodes. A longer chain is cut into pieces, which keeps this pass and the C compiler linear."""
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """A fragment's definition, which nothing has invalidated unless one of `reads` is written after `place`."""
+
+    place: int
+    store: ir.Store
+    reads: frozenset[ir.Buffer]
+
+
+def fuse_elementwise(kernel: ir.Kernel) -> ir.Kernel:
+    """Fuse within each block, never into a loop, into a broadcast, or past a write of what the formula reads.
+
+    Loads from memory stay where they are: issued together and early, they overlap best.
+    """
+    tiles = {tile for tile in movable_tiles(kernel) if tile.scope is ir.Scope.FRAGMENT}
+    effects = [step_effects(stmt) for stmt in steps(kernel.body)]
+    reads = Counter(buffer for effect in effects for buffer in effect.reads)
+    writes = Counter(buffer for effect in effects for buffer in effect.writes)
+    single = {tile for tile in tiles if reads[tile] == writes[tile] == 1 and tile.layout is None}
+
+    def fuse(block: ir.Block) -> list[ir.Stmt]:
+        done: dict[int, ir.Stmt] = {}
+        formulas: dict[ir.Buffer, _Formula] = {}
+        written: dict[ir.Buffer, int] = {}
+        for place, stmt in enumerate(block):
+            if not isinstance(stmt, ir.Parallel):
+                stmt = ir.map_blocks(stmt, fuse)
+            elif not formulas.keys().isdisjoint(ir.effects(stmt).reads):
+                for buffer in ir.buffers(stmt.body):
+                    formula = formulas.pop(buffer, None)
+                    valid = formula and all(written.get(read, -1) < formula.place for read in formula.reads)
+                    if formula and valid and (fused := _inline(formula, stmt)):
+                        stmt = fused
+                        del done[formula.place]
+            done[place] = stmt
+            effect = ir.effects(stmt)
+            written.update(dict.fromkeys(effect.writes, place))
+            store = only_store(stmt)
+            if store and store.target.buffer in single and effect.reads <= tiles and _is_short(store.value):
+                formulas[store.target.buffer] = _Formula(place, store, effect.reads)
+        return list(done.values())
+
+    return replace(kernel, body=tuple(fuse(kernel.body)))
+
+
+def _is_short(value: ir.Expr) -> bool:
+    return next(islice(ir.nodes(value), _LARGEST_FORMULA, None), None) is None
+
+
+def _inline(formula: _Formula, reader: ir.Parallel) -> ir.Parallel | None:
+    target, value = formula.store.target, formula.store.value
+    inside = list(ir.walk(reader.body))
+    loads = list({load for stmt in inside for load in ir.accesses(stmt) if load.buffer is target.buffer})
+    if len(loads) != 1 or any(isinstance(stmt, ir.For | ir.While) for stmt in inside):
+        return None
+    if not sweeps_once(loads[0], reader) and not isinstance(value, ir.Const):
+        return None
+    indices = {old: new for old, new in zip(target.args, loads[0].args, strict=True) if isinstance(old, ir.Var)}
+    value = ir.substitute(value, indices)
+    if changed := formula.reads & ir.effects(reader).writes:  # only an update of each element from itself will do
+        store = only_store(reader)
+        stale = {node for node in ir.nodes(value) if isinstance(node, ir.Load) and node.buffer in changed}
+        if store is None or {load.args for load in stale} != {store.target.args}:
+            return None
+    return replace(reader, body=ir.substitute_in(reader.body, {loads[0]: value}))
