@@ -2,7 +2,8 @@
 
 from tegula.compiler import CompiledKernel, Target
 from tegula.passes.context import Options
+from tegula.runtime.custom_op import torch_op
 from tegula.runtime.launcher import Launcher
 from tegula.runtime.placement import Place, locate, use_target
 
-__all__ = ["CompiledKernel", "Launcher", "Options", "Place", "Target", "locate", "use_target"]
+__all__ = ["CompiledKernel", "Launcher", "Options", "Place", "Target", "locate", "torch_op", "use_target"]

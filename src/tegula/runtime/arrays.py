@@ -14,7 +14,7 @@ import numpy as np
 
 from tegula import ir
 from tegula.errors import ArgumentError
-from tegula.runtime import dlpack
+from tegula.runtime import dlpack, tracing
 from tegula.toolchain import driver
 
 _FLOAT4_PAIR = "float4_e2m1fn_x2"
@@ -148,7 +148,7 @@ def _from_torch(tensor: Any) -> Array:
         if tensor.is_neg():
             raise BufferError("its negation is pending: call resolve_neg()")
         try:
-            address = tensor.data_ptr()
+            address = 0 if tracing.active() else tensor.data_ptr()
         except RuntimeError:
             raise BufferError("it has no memory of its own") from None
         dtype, device = str(tensor.dtype).removeprefix("torch."), str(plain.device.__get__(tensor))

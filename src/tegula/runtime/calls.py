@@ -24,7 +24,6 @@ _SLOT = 8
 """Each scalar argument lies in the low bytes of so many."""
 _CODES = {ir.BOOL: "?", ir.FLOAT32: "f", ir.FLOAT64: "d"}
 _INTEGER_CODES = {4: "b", 8: "b", 16: "h", 32: "i", 64: "q"}
-_MAPS_KEPT = 1024
 
 # From cuda.h. A CUlaunchConfig is the grid, then a block, the stream and its attributes.
 _BLOCK, _ATTRIBUTES, _ATTRIBUTE = struct.Struct("<4I4x"), struct.Struct("<QI4x"), struct.Struct("<I4x3I52x")
@@ -76,7 +75,7 @@ def call_emulator(script: Script, kernel: CompiledKernel, grid: Sequence[str], t
 
 def call_gpu(script: Script, kernel: CompiledKernel, grid: Sequence[str], index: int, stream: str) -> None:
     """One `pack_into` fills a prepared frame, and one driver call launches from it."""
-    maps = [_cached_map(script, f"map{n}", tensor_map, index) for n, tensor_map in enumerate(kernel.tensor_maps)]
+    maps = [_encoded_map(script, tensor_map, index) for tensor_map in kernel.tensor_maps]
     layout, values = _slots(script, kernel.arguments)
     head = struct.Struct(f"<{f'{driver.TENSOR_MAP_BYTES}s' * len(maps)}{layout}{_CONFIG_HEAD}")
     block = script.constant("block", _BLOCK.pack(kernel.threads, 1, 1, kernel.shared_bytes))
@@ -161,20 +160,9 @@ def _map_fields(script: Script, tensor_map: ir.TensorMap) -> list[str]:
     return [script.value(tensor_map.address), shape, strides]
 
 
-def _cached_map(script: Script, local: str, tensor_map: ir.TensorMap, index: int) -> str:
-    """Look a tensor map up by the variables that it depends on, and encode it only if it is new."""
-    known: dict[object, bytes] = {}
-
-    def encode(key: object, address: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:
-        if len(known) >= _MAPS_KEPT:
-            known.clear()
-        name, box, swizzle = tensor_map.dtype.name, tensor_map.box, tensor_map.swizzle
-        known[key] = encoded = driver.encode_tensor_map(index, name, address, shape, strides, box, swizzle)
-        return encoded
-
-    parts = (tensor_map.address, *tensor_map.shape, *tensor_map.strides)
-    names = sorted({script.names[var] for part in parts for var in part.vars})
-    key, fields = f"({', '.join(names)})", ", ".join(_map_fields(script, tensor_map))
-    lookup = f"{script.constant('known', known.get)}({key})"
-    script.line(f"{local} = {lookup} or {script.constant('encode', encode)}({key}, {fields})")
-    return local
+def _encoded_map(script: Script, tensor_map: ir.TensorMap, index: int) -> str:
+    encode = partial(
+        driver.encode_tensor_map, index, tensor_map.dtype.name, box=tensor_map.box, swizzle=tensor_map.swizzle
+    )
+    inputs = (tensor_map.address, *tensor_map.shape, *tensor_map.strides)
+    return script.memoized(inputs, encode, *_map_fields(script, tensor_map))

@@ -7,16 +7,16 @@ all in one Python frame. A call of another kind, or one that no variant serves, 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from tegula import compiler, ir
 from tegula.compiler import Variant
 from tegula.errors import LaunchError
-from tegula.passes.context import Disjoint, Witness
-from tegula.runtime import calls, streams
+from tegula.passes.context import Disjoint, Guard, Witness
+from tegula.runtime import calls, streams, tracing
 from tegula.runtime.arrays import packing, span, torch_type
 from tegula.runtime.binding import Binder, address_var, is_bare
 from tegula.runtime.placement import VARIABLE, Place
@@ -26,6 +26,7 @@ Run = Callable[..., Any]
 
 _GPU_GRID = ((1 << 31) - 1, 65535, 65535)
 _CPU_GRID = ((1 << 31) - 1,) * 3
+_WORTH_MEMOIZING = 8
 _RAW_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 """`os.environ.get` would add a tenth to the cost of a launch."""
 
@@ -70,6 +71,13 @@ def generate_witness(program: ir.Program, form: Form) -> Callable[..., Witness]:
     return script.finish(program.name)
 
 
+def generate_results(program: ir.Program, form: Form) -> Run:
+    """A function that checks the arguments of a form that is not direct, and returns results that hold no values."""
+    script = Script(compiler.host_vars(program))
+    script.line(f"return {_results(program, _prologue(script, program, form, None, running=False))}")
+    return script.finish(program.name)
+
+
 def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run | None, running: bool) -> Binder:
     locals_ = [f"a{place}" for place in range(len(program.params))]
     if form.direct:
@@ -96,6 +104,7 @@ def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run |
 def _form_checks(script: Script, program: ir.Program, form: Form) -> list[str]:
     named = None if form.environment is None else os.fsencode(form.environment)
     checks = [f"{script.constant('environment', _RAW_ENVIRONMENT.get)}({os.fsencode(VARIABLE)!r}) == {named!r}"]
+    checks.append(f"not ({script.constant('threads', tracing.THREADS)} and {script.constant('is', tracing.active)}())")
     for place, (param, dtype) in enumerate(zip(program.params, form.dtypes, strict=True)):
         if isinstance(param, ir.Var):
             continue
@@ -166,8 +175,12 @@ def _guards(script: Script, binder: Binder, variant: Variant) -> str:
         tests.append(f"({tensor.local}_span := {found})")
         return bounds(var)
 
-    tests: list[str] = []
+    # Guards on sizes and strides can run to hundreds of operations, while the values seldom change.
+    on_sizes = {guard: answer for guard, answer in variant.guards.items() if _is_on_sizes(guard)}
+    tests = [_memoized(script, on_sizes)] if on_sizes else []
     for guard, answer in variant.guards.items():
+        if guard in on_sizes:
+            continue
         if isinstance(guard, Disjoint):
             (start, end), (other_start, other_end) = bounds(guard.first), bounds(guard.second)
             test = f"({end} <= {other_start} or {other_end} <= {start})"
@@ -175,6 +188,17 @@ def _guards(script: Script, binder: Binder, variant: Variant) -> str:
             test = script.truth(guard)
         tests.append(test if answer else f"not {test}")
     return " and ".join(tests) or "True"
+
+
+def _is_on_sizes(guard: Guard) -> TypeGuard[ir.Expr]:
+    return isinstance(guard, ir.Expr) and not any(var.dtype.is_float or var.dtype is ir.ADDRESS for var in guard.vars)
+
+
+def _memoized(script: Script, guards: Mapping[ir.Expr, bool]) -> str:
+    test = " and ".join(("" if answer else "not ") + script.truth(guard) for guard, answer in guards.items())
+    if sum(1 for node in ir.nodes(*guards) if node.args) <= _WORTH_MEMOIZING:
+        return test
+    return f"{script.memoized(guards, lambda holds: 1 if holds else -1, test)} > 0"
 
 
 def _launch(script: Script, binder: Binder, form: Form, variant: Variant, live: Sequence[str]) -> None:

@@ -11,10 +11,10 @@ from tegula import compiler, ir
 from tegula.compiler import CompiledKernel, Target, Variant
 from tegula.errors import ArgumentError, InternalError
 from tegula.passes.context import Options, Witness
-from tegula.runtime import placement, streams
+from tegula.runtime import placement, streams, tracing
 from tegula.runtime.arrays import Array, Pointer, adapt, default_library, is_torch, packing
 from tegula.runtime.binding import is_bare, refusal
-from tegula.runtime.generate import Form, Run, generate, generate_witness
+from tegula.runtime.generate import Form, Run, generate, generate_results, generate_witness
 from tegula.runtime.variants import Variants
 
 
@@ -64,14 +64,18 @@ class Launcher:
 
     def _dispatch(self, *args: Any) -> Any:
         """The general path, for the first call of each form and for all but PyTorch's own tensors."""
-        form, adapted = self._inspect(args, running=True)
-        run = self._functions.get(form) or self._generate(form, ())
+        running = not tracing.active()
+        form, adapted = self._inspect(args, running)
+        run = (
+            (self._functions.get(form) or self._generate(form, ())) if running else generate_results(self.program, form)
+        )
         if form.direct:
             self.run = run
             return run(*args)
-        arrays = [array for array in adapted if isinstance(array, Array) and array.device == form.place.device]
+        arrays = [array for array in adapted if isinstance(array, Array)]
+        arrays.sort(key=lambda array: array.device != form.place.device)  # pinned memory last
         like = arrays[0] if arrays else default_library(form.place.device) if self.program.allocated else None
-        with streams.ordered(form.place.index, [*arrays, like] if like else arrays) as stream:
+        with streams.ordered(form.place.index if running else None, [*arrays, like] if like else arrays) as stream:
             results = run(*adapted, like, stream)
         return [result.owner for result in results] if isinstance(results, list) else results and results.owner
 

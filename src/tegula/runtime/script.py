@@ -31,6 +31,7 @@ _FORMS = {
 _LOGIC = {"and": "({} and {})", "or": "({} or {})", "not": "(not {})", "cast": "({} != 0)"}
 _DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
 _OVERFLOWING = ("add", "sub", "mul", "neg", "not", "shl", "cast")
+_MEMO_SIZE = 2048
 _LONGEST = 600
 """Characters of one expression, which keeps its nesting well within what Python's parser takes."""
 
@@ -71,6 +72,23 @@ class Script:
     def refuse(self, condition: str, error: Callable[..., Exception], *arguments: str) -> None:
         """Raise what `error` makes of some values, if a condition holds."""
         self.line(f"if {condition}: raise {self.constant('error', error)}({', '.join(arguments)})")
+
+    def memoized(self, inputs: Iterable[ir.Expr], function: Callable[..., object], *arguments: str) -> str:
+        """Source for a call whose result is true, and depends only on the variables of `inputs`.
+
+        The arguments are evaluated, and the call is made, only for values of those that have not been seen lately.
+        """
+        known: dict[object, object] = {}
+
+        def learn(key: object, *values: object) -> object:
+            if len(known) >= _MEMO_SIZE:
+                known.clear()
+            known[key] = result = function(*values)
+            return result
+
+        key = f"({', '.join(sorted({self.names[var] for expr in inputs for var in expr.vars}))})"
+        lookup = f"{self.constant('known', known.get)}({key})"
+        return f"({lookup} or {self.constant('learn', learn)}({key}, {', '.join(arguments)}))"
 
     def finish(self, title: str) -> Callable[..., Any]:
         exec(compile("\n".join(self._lines), f"<launcher of {title!r}>", "exec"), self._globals)

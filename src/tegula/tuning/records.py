@@ -71,6 +71,10 @@ def text_of(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
+def label(config: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in config.items())
+
+
 def device_name(place: Place) -> str:
     """What results are valid for: a model of GPU and the instructions used on it, or a processor and its cores."""
     if place.index is not None and place.target.gpu:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tegula.errors import KernelFault, ResourceError, TegulaError, ToolchainError
-from tegula.runtime import Place
+from tegula.runtime import Place, tracing
 from tegula.toolchain import host, store
 from tegula.tuning import records, timing
 from tegula.tuning.trial import Trial
@@ -77,6 +77,8 @@ def autotune(
     """
     if not configs:
         raise ValueError(f"{name} has no configs to choose from")
+    if tracing.active():
+        raise TegulaError(f"{name} cannot be tuned while PyTorch traces it: call it once with real tensors first")
     record = records.Record(name, store.digest([source]), records.plain(key), records.device_name(place))
     persist &= place.target.kind != "emulator"
     sweep = _Sweep(record, configs, describe, build, place, check, persist)
@@ -209,7 +211,7 @@ class _Sweep(Generic[Config]):
         self.advance()
 
     def _label(self, number: int) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.descriptions[number].items())
+        return records.label(self.descriptions[number])
 
     def _ranking(self) -> list[tuple[float, int]]:
         return sorted((o.milliseconds, number) for number, o in self.outcomes.items() if o.milliseconds is not None)

@@ -1,0 +1,65 @@
+"""Tune a program's kernels ahead of time, and list, export or import the results.
+
+The program runs as under `tegula run`. Each trial is stored as it ends, so the same command goes on where an
+interrupted one stopped. With no program, only the stored results are dealt with.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+
+from tegula.errors import TegulaError
+from tegula.toolchain import store
+from tegula.tuning import records, tuner
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "tegula tune [OPTIONS] [(SCRIPT | -m MODULE) [ARGS ...]]"
+    parser.add_argument("--target", help="as for `tegula run`")
+    parser.add_argument("--afresh", action="store_true", help="time every config again")
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="spread the trials over a Ray cluster: auto, local or host:port"
+    )
+    parser.add_argument("--import", dest="imports", metavar="FILE", action="append", help="take results in first")
+    parser.add_argument("--export", metavar="FILE", help="write all stored results here at the end")
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if not store.enabled():
+        arguments.refuse("results are kept in the cache, which TEGULA_CACHE=0 turns off")
+    try:
+        for path in arguments.imports or ():
+            print(f"imported {records.import_results(path)} results from {path}")
+        if arguments.program and (status := _run(arguments)):
+            return status
+        for record in (results := records.stored_results()):
+            print(_summary(record))
+        if not results:
+            print("no tuning results are stored")
+        if arguments.export:
+            print(f"exported {records.export_results(arguments.export)} results to {arguments.export}")
+    except (OSError, ValueError) as error:
+        raise TegulaError(str(error)) from None
+    return 0
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    settings = {tuner.AFRESH: "1" if arguments.afresh else None, tuner.CLUSTER: arguments.ray}
+    options = (["--target", arguments.target] if arguments.target else []) + (["-m"] if arguments.module else [])
+    command = [sys.executable, "-m", "tegula", "run", *options, *arguments.program]
+    sys.stdout.flush()
+    status = subprocess.call(command, env={**os.environ, **{name: value for name, value in settings.items() if value}})
+    return status if status >= 0 else 128 - status
+
+
+def _summary(record: records.Record) -> str:
+    failed = sum("problem" in trial for trial in record.trials)
+    counts = f"{len(record.trials)} configs" + (f", {failed} unusable" if failed else "")
+    best = record.best
+    choice = f"{best['milliseconds']:.4g} ms with {records.label(best['config'])}" if best else "no config works"
+    return f"{record.kernel} {records.text_of(record.key)} on {record.device}\n  {choice} ({counts})"

@@ -1,0 +1,220 @@
+"""What reaches the CUDA driver, seen by a mock of it."""
+
+import ctypes
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tegula import ArgumentError, KernelFault, LaunchError, ToolchainError, compiler, ir
+from tegula.runtime import Launcher, Options, locate
+from tegula.toolchain import driver
+from tegula.tuning import timing
+
+MAP = "<Q5Q4Q5I3I"
+
+
+@pytest.fixture
+def prebuilt(monkeypatch):
+    """Stand in for the compiler, so that a test chooses what the lowered kernel asks of its launch."""
+
+    def install(arguments, **fields):
+        def compile_program(program, target, options, witness):
+            kernel = compiler.CompiledKernel(
+                "k", "cuda", "", b"\x7fELF", "k", program.kernels[0].grid, 32, 1, False, 0, (), tuple(arguments), ()
+            )
+            return compiler.Variant({}, (replace(kernel, **fields),))
+
+        monkeypatch.setenv("TEGULA_CACHE", "0")
+        monkeypatch.setattr(compiler, "compile_program", compile_program)
+
+    return install
+
+
+@pytest.fixture
+def scale(gpu, programs, prebuilt):
+    program = programs.scale()
+    x, y, factor = program.params
+    prebuilt([x.shape[0], factor, x.base, y.base])
+    gpu.formats = ["i", "f", "Q", "Q"]
+    return Launcher(program)
+
+
+def vectors(gpu, count=300, index=0):
+    return gpu.tensor(torch.zeros(count), index), gpu.tensor(torch.zeros(count), index)
+
+
+def test_each_launch_carries_its_own_arguments_and_stream(gpu, scale):
+    for count, gpu.stream in [(300, 0), (129, 0x7F00_1234_5678)]:
+        x, y = vectors(gpu, count)
+        scale(x, y, 1.5)
+        launch = gpu.launches.pop()
+        assert launch.arguments == [count, 1.5, x.data_ptr(), y.data_ptr()]
+        assert (launch.grid, launch.threads, launch.stream) == ((-(-count // 128), 1, 1), 32, gpu.stream)
+    assert gpu["modules_loaded"] == 1
+
+
+def test_a_really_compiled_kernel_is_launched(gpu, programs):
+    launcher, (x, y) = Launcher(programs.scale()), vectors(gpu)
+    (kernel,) = launcher.compiled(x, y, 2.0)
+    gpu.formats = [{ir.INT32: "i", ir.FLOAT32: "f", ir.ADDRESS: "Q"}[var.dtype] for var in kernel.arguments]
+    launcher(x, y, 2.0)
+    values = {"n": 300, "factor": 2.0, "x": x.data_ptr(), "y": y.data_ptr()}
+    assert gpu.launches[0].arguments == [values[var.name] for var in kernel.arguments]
+    assert f".entry {kernel.symbol}(" in kernel.ptx
+
+
+def test_scalars_of_every_width(gpu, programs, prebuilt):
+    cases = [
+        (ir.BOOL, True, "?", True),
+        (ir.INT8, -3, "b", -3),
+        (ir.UINT16, 65535, "H", 65535),
+        (ir.INT64, -(1 << 40), "q", -(1 << 40)),
+        (ir.UINT64, (1 << 64) - 1, "Q", (1 << 64) - 1),
+        (ir.FLOAT16, 1.5, "H", 0x3E00),
+        (ir.BFLOAT16, -2, "H", 0xC000),
+        (ir.FLOAT8_E4M3FN, 1e9, "B", 0x7E),
+        (ir.FLOAT32, 1e300, "f", float("inf")),
+        (ir.FLOAT64, 1e300, "d", 1e300),
+    ]
+    params = tuple(ir.Var(dtype.name, dtype) for dtype, *_ in cases)
+    prebuilt(params)
+    gpu.formats = [layout for _, _, layout, _ in cases]
+    Launcher(ir.Program("p", params, (programs.kernel(1, lambda *_: None),)))(*(value for _, value, *_ in cases))
+    assert gpu.launches[0].arguments == [seen for *_, seen in cases]
+
+
+def test_clusters_cooperation_and_much_shared_memory(gpu, programs, prebuilt):
+    prebuilt(
+        [], cluster=2, cooperative=True, shared_bytes=200 << 10, threads=384, grid=(ir.MULTIPROCESSORS, ir.ONE, ir.ONE)
+    )
+    Launcher(programs.scale())(*vectors(gpu), 1.0)
+    (launch,) = gpu.launches
+    assert (launch.cluster, launch.cooperative, launch.shared, launch.threads) == (2, 1, 200 << 10, 384)
+    assert launch.grid == (132, 1, 1)
+
+
+def test_tensor_maps_are_encoded_once_for_each_address_and_shape(gpu, programs, prebuilt):
+    rows = programs.size("rows")
+    a = ir.tensor("a", ir.BFLOAT16, [rows, 64])
+    described = ir.TensorMap(ir.Var("map", ir.ADDRESS), a.dtype, a.base, a.shape[::-1], (ir.Const(128),), (64, 8), 128)
+    prebuilt([rows], tensor_maps=(described,))
+    gpu.formats = [MAP, "i"]
+    launcher = Launcher(ir.Program("p", (a,), (programs.kernel(1, lambda *_: None),)))
+    whole = torch.zeros(32, 64, dtype=torch.bfloat16)
+    for view in [whole, whole[:16], whole[16:], whole, whole[16:]]:
+        launcher(gpu.tensor(view))
+        fields, count = gpu.launches.pop().arguments
+        assert fields == (view.data_ptr(), 64, len(view), 0, 0, 0, 128, 0, 0, 0, 64, 8, 0, 0, 0, 9, 2, 3)
+        assert count == len(view)
+    assert gpu["maps_encoded"] == 3
+    with pytest.raises(LaunchError, match="tensor map"):
+        launcher(gpu.tensor(whole.flatten()[1:65].view(1, 64)))
+
+
+def test_threads_have_no_context_at_first_and_never_mix_their_arguments(gpu, scale):
+    scale(*vectors(gpu, 1), 1.0)
+
+    def work(count):
+        x, y = vectors(gpu, count)
+        for _ in range(200):
+            scale(x, y, float(count))
+
+    threads = [threading.Thread(target=work, args=(count,)) for count in (200, 400, 600, 800)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(gpu.launches) == 801
+    assert all(
+        each.arguments[0] == each.arguments[1] and each.grid[0] == -(-each.arguments[0] // 128) for each in gpu.launches
+    )
+
+
+def test_the_tensors_device_is_used_and_the_current_one_is_kept(gpu, scale):
+    gpu["device_count"] = 2
+    for index in (0, 1, 1, 0):
+        scale(*vectors(gpu, index=index), 1.0)
+        assert gpu.launches.pop().context == index + 1
+        assert driver.create("cuCtxGetCurrent").value == 1
+    with pytest.raises(ArgumentError, match=r"`y` must be on device cuda:0 .* but is on cuda:1"):
+        scale(vectors(gpu)[0], vectors(gpu, index=1)[1], 1.0)
+
+
+def test_a_host_tensor_among_device_tensors_is_refused(gpu, scale):
+    x, y = vectors(gpu)
+    scale(x, y, 1.0)
+    for stray in (torch.zeros(300), np.zeros(300, np.float32)):
+        with pytest.raises(ArgumentError, match=r"`x` must be on device cuda:0 .* but is on cpu"):
+            scale(stray, y, 1.0)
+    assert len(gpu.launches) == 1
+
+
+@pytest.mark.parametrize(("status", "error"), [(700, KernelFault), (720, LaunchError), (209, ToolchainError)])
+def test_driver_errors(gpu, scale, status, error):
+    gpu["next_status"] = status
+    with pytest.raises(error, match=r"launching k failed with CUDA_ERROR_MOCK .*\n  hint"):
+        scale(*vectors(gpu), 1.0)
+
+
+def test_grid_limits(gpu, programs, prebuilt):
+    prebuilt([])
+    n = programs.size()
+    launcher = Launcher(ir.Program("p", (n,), (programs.kernel((1, n), lambda *_: None),)))
+    launcher(65535)
+    with pytest.raises(LaunchError, match=r"example.py:7: .*\(1, 65536, 1\).*65535"):
+        launcher(65536)
+    assert [launch.grid for launch in gpu.launches] == [(1, 65535, 1)]
+
+
+def test_another_librarys_stream_is_ordered_on_both_sides(gpu, scale):
+    class Foreign:
+        def __init__(self, stream):
+            self.memory = np.zeros(8, np.float32)
+            self.__cuda_array_interface__ = {**self.memory.__array_interface__, "stream": stream}
+
+    gpu.stream = 77
+    scale(x := Foreign(77), y := Foreign(None), 1.0)
+    assert gpu.launches[0].arguments == [8, 1.0, x.memory.ctypes.data, y.memory.ctypes.data]
+    assert gpu["waits"] == 0
+    scale(Foreign(99), y, 1.0)
+    assert (gpu["waits"], gpu["live_events"]) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("capability", "asked", "arch", "wgmma", "kibibytes"),
+    [(90, None, "sm_90a", True, 227), (90, "cuda:sm_80", "sm_90", False, 163), (120, None, "sm_120", False, 99)],
+)
+def test_the_cubin_is_for_the_device_itself(gpu, capability, asked, arch, wgmma, kibibytes):
+    gpu["capability"] = capability
+    chosen = locate(vectors(gpu)[0], target=asked).target.gpu
+    assert (chosen.arch, chosen.wgmma, chosen.shared_per_block) == (arch, wgmma, kibibytes << 10)
+
+
+@pytest.mark.parametrize(("capability", "asked"), [(75, None), (86, "cuda:sm_90")])
+def test_a_device_that_is_too_old(gpu, capability, asked):
+    gpu["capability"] = capability
+    with pytest.raises(ToolchainError, match=f"Mock GPU is sm_{capability}"):
+        locate(vectors(gpu)[0], target=asked)
+
+
+def test_without_a_driver_compiling_works_and_running_says_what_to_install(forget_driver, programs, monkeypatch):
+    monkeypatch.setenv("TEGULA_LIBCUDA", "/nonexistent/libcuda.so")
+    launcher, x = Launcher(programs.scale(), Options(), "cuda:sm_80"), np.zeros(4, np.float32)
+    (kernel,) = launcher.compiled()
+    assert ".target sm_80" in kernel.ptx
+    assert kernel.binary.startswith(b"\x7fELF")
+    assert 0 < kernel.registers <= 32
+    with pytest.raises(ToolchainError, match="install the NVIDIA driver"):
+        launcher(x, x, 1.0)
+
+
+def test_timing_leaves_out_the_flush_and_frees_what_it_took(gpu, scale):
+    x, y = vectors(gpu)
+    ctypes.c_void_p.in_dll(gpu.library, "on_launch").value = None
+    times = timing.measure(lambda: scale(x, y, 1.0), warmup=0, rep=1, before=lambda: scale(x, y, 0.0))
+    assert set(times) == {0.25}
+    assert gpu["flushes"] > len(times)
+    assert gpu["live_events"] == gpu["live_allocations"] == 0

@@ -1,0 +1,58 @@
+"""What only a real driver can show: streams, graphs, threads and other libraries' arrays."""
+
+import threading
+
+import pytest
+import torch
+
+from tegula.runtime import Launcher
+from tegula.tuning import do_bench
+
+pytestmark = pytest.mark.targets("cuda")
+
+
+@pytest.fixture
+def scale(programs, device):
+    return Launcher(programs.scale(allocate=True))
+
+
+def test_a_side_stream_keeps_its_order(scale):
+    x = torch.zeros(1 << 20, device="cuda")
+    scale(x, 1.0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x.fill_(2)
+        assert scale(x, 3.0).eq(6).all()
+
+
+def test_a_graph_captures_even_the_first_launch(programs, device):
+    launcher, x = Launcher(programs.scale(allocate=True, offset=0.5)), torch.zeros(1000, device=device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = launcher(launcher(x, 2.0), 3.0)
+    x.fill_(1)
+    graph.replay()
+    assert y.eq(8).all()
+
+
+def test_threads_that_have_never_used_cuda(programs, device):
+    launcher, x = Launcher(programs.scale()), torch.ones(1000, device=device)
+    outputs = torch.zeros(4, 1000, device=device).unbind()
+    threads = [threading.Thread(target=launcher, args=(x, y, float(k))) for k, y in enumerate(outputs, 1)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [y.unique().tolist() for y in outputs] == [[1], [2], [3], [4]]
+
+
+@pytest.mark.parametrize("protocol", [("__dlpack__", "__dlpack_device__"), ("__cuda_array_interface__",)])
+def test_other_libraries_arrays(scale, protocol):
+    x = torch.arange(1000.0, device="cuda")
+    foreign = type("Foreign", (), {})()
+    foreign.__dict__.update({name: getattr(x, name) for name in protocol})
+    assert torch.equal(scale(foreign, 2.0), x * 2)
+
+
+def test_the_timer_sees_work_that_is_only_queued(device):
+    assert do_bench(lambda: torch.cuda._sleep(4_000_000), warmup=1, rep=5) > 1
