@@ -1,0 +1,1 @@
+"""The native library of Triton 1.x."""

@@ -1,0 +1,57 @@
+"""Triton's API on Tegula's compiler. Use it as `import tegula.triton as triton`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from tegula.triton import dialect, language, runtime, testing, tools
+from tegula.triton.compiler import compile
+from tegula.triton.errors import CompilationError, InterpreterError, OutOfResources, TritonError
+from tegula.triton.runtime.autotuner import Config, autotune, heuristics
+from tegula.triton.runtime.jit import (
+    JITFunction,
+    KernelInterface,
+    MockTensor,
+    TensorWrapper,
+    constexpr_function,
+    jit,
+    reinterpret,
+)  # fmt: skip
+
+__all__ = [
+    "CompilationError", "Config", "InterpreterError", "JITFunction", "KernelInterface", "MockTensor", "OutOfResources",
+    "TensorWrapper", "TritonError", "autotune", "cdiv", "compile", "constexpr_function", "heuristics", "jit",
+    "language", "next_power_of_2", "reinterpret", "runtime", "set_allocator", "testing", "tools",
+]  # fmt: skip
+
+__version__ = dialect.chosen().version
+"""The version of Triton whose language this is."""
+
+_REFUSED = {
+    "experimental": "Gluon, with its explicit layouts, is not supported",
+    "profiler": "Proton is not supported: use torch.profiler or Nsight",
+    "ops": "triton.ops left Triton in 3.0",
+}
+
+
+def cdiv(x: Any, y: Any) -> Any:
+    """Division that rounds up."""
+    return (x + y - 1) // y
+
+
+def next_power_of_2(n: int) -> int:
+    """The least power of two that is at least `n`, and 0 for 0."""
+    return 1 << (int(n) - 1).bit_length() if n > 0 else 0
+
+
+def set_allocator(allocator: Callable[..., Any]) -> None:
+    """Triton needs scratch memory for descriptors that kernels make. Tegula needs none, so this is never called."""
+
+
+def __getattr__(name: str) -> Any:
+    if name == "code_gen" and dialect.chosen() is dialect.TRITON_1:
+        return importlib.import_module(f"{__name__}.code_gen")
+    reasons = {**_REFUSED, "code_gen": "it belongs to Triton 1.x, which TEGULA_TRITON=1 turns on"}
+    raise AttributeError(f"triton has no attribute {name!r}" + (f": {reasons[name]}" if name in reasons else ""))

@@ -1,0 +1,5 @@
+"""The exceptions that Triton keeps here."""
+
+from tegula.triton.errors import CompilationError, CompileTimeAssertionFailure, UnsupportedLanguageConstruct
+
+__all__ = ["CompilationError", "CompileTimeAssertionFailure", "UnsupportedLanguageConstruct"]

@@ -1,0 +1,72 @@
+"""Loads, stores and atomics through tensors of pointers. Block pointers and descriptors come down to these too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tegula import ir
+from tegula.triton.frontend import tile
+from tegula.triton.frontend.arithmetic import convert, truth
+from tegula.triton.frontend.tile import tensor, to_tensor
+from tegula.triton.frontend.trace import current
+from tegula.triton.frontend.types import pointer_type
+
+
+class Access:
+    """The elements that a pointer and a mask select, and values to go with them, all in one shape."""
+
+    def __init__(self, pointer: Any, mask: Any, *values: Any, writes: bool, hints: tuple[str, ...] = ()) -> None:
+        if not (isinstance(pointer, tensor) and pointer.buffer and isinstance(pointer.dtype, pointer_type)):
+            raise TypeError(f"expected a pointer or a tile of pointers, not {pointer!r}")
+        if writes and pointer.dtype.is_const():
+            raise ValueError("cannot store through a pointer that is annotated tl.const")
+        if mask is not None and not to_tensor(mask).dtype.is_int():
+            raise TypeError(f"a mask must be boolean, not {mask!r}")
+        self._buffer, self._element, self._hints = pointer.buffer, pointer.dtype.element_ty, hints
+        converted = [convert(to_tensor(value), self._element) for value in values]
+        stored = [tile.address_of(value) if value.buffer else value for value in converted]
+        self._pointer, self._mask, *self._values = tile.broadcast_all(
+            pointer, truth(True if mask is None else mask), *stored
+        )
+        self._shape = self._pointer.shape
+        if writes and self._shape != pointer.shape and pointer.numel == 1 < self._pointer.numel:
+            raise ValueError(f"cannot write a tile of shape {list(self._shape)} through one pointer")
+
+    def _address(self, coords: Sequence[ir.Expr]) -> ir.Address:
+        return ir.Address(self._buffer, [self._pointer.at(coords)], self._hints)
+
+    def _typed(self, result: tensor) -> tensor:
+        if isinstance(self._element, pointer_type):
+            return tile.pointer_at(result.expr, self._element, result.shape)
+        return result
+
+    def load(self) -> tensor:
+        """Read the elements. The one value stands in where the mask is false."""
+        trace, (other,) = current(), self._values
+
+        def element(coords: Sequence[ir.Expr]) -> ir.Expr:
+            return ir.select(self._mask.at(coords), self._address(coords).load, other.at(coords))
+
+        if not self._shape:
+            trace.loaded.add(scalar := trace.let(trace.name, element(())))
+            return self._typed(other.like(scalar))
+        fragment = tile.new_fragment(self._buffer.dtype, self._shape)
+        with tile.elements(self._shape) as coords:
+            trace.store(fragment.at(*tile.squeezed(coords, self._shape)), element(coords))
+        return self._typed(tile.read(fragment, other))
+
+    def store(self) -> None:
+        trace, (value,) = current(), self._values
+        with tile.elements(self._shape) as coords, trace.when(self._mask.at(coords)):
+            trace.store(self._address(coords), value.at(coords))
+
+    def atomic(self, op: ir.AtomicOp, order: ir.MemoryOrder, reach: Any) -> tensor:
+        """Update the elements, and give what they were."""
+        trace, kind = current(), self._buffer.dtype
+        fragment, old = tile.new_fragment(kind, self._shape), ir.Var("old", kind)
+        with tile.elements(self._shape) as coords:
+            operands = tuple(value.at(coords) for value in self._values)
+            trace.emit(ir.Atomic(op, self._address(coords), operands, old, self._mask.at(coords), order, reach))
+            trace.store(fragment.at(*tile.squeezed(coords, self._shape)), old)
+        return self._typed(tile.read(fragment, self._values[0]))

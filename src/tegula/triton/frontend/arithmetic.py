@@ -1,0 +1,167 @@
+"""Triton's rules for promoting and converting values, and its binary operators."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tegula import ir
+from tegula.ir.simplify import simplify
+from tegula.triton.frontend import tile, types
+from tegula.triton.frontend.tile import broadcast_all, from_expr, tensor, to_tensor
+from tegula.triton.frontend.trace import current
+from tegula.triton.frontend.types import dtype, pointer_type, unwrap
+
+_COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne"}
+_BITWISE = {"&": "and", "|": "or", "^": "xor"}
+_RING = {"+": ("add", "xor"), "-": ("sub", "xor"), "*": ("mul", "and")}
+"""The operator on numbers, and on one-bit integers."""
+
+
+def integer_promotion(a: dtype, b: dtype) -> dtype:
+    """The wider type; at equal width, the unsigned one."""
+    return max(a, b, key=lambda kind: (kind.int_bitwidth, kind.is_int_unsigned()))
+
+
+def _promotion(a: dtype, b: dtype, dividing: bool) -> dtype:
+    for wide in (types.float64, types.float32):
+        if wide in (a, b):
+            return wide
+    if types.float16 in (a, b):
+        return types.float32 if dividing else types.float16
+    if types.bfloat16 in (a, b):
+        return types.bfloat16 if a == b and not dividing else types.float32
+    if a.is_fp8() and b.is_fp8():
+        return a if a == b else types.float16
+    if not (a.is_int() and b.is_int()):
+        raise TypeError(f"invalid operands of type {a} and {b}: convert one with `.to`")
+    if dividing and a.int_signedness != b.int_signedness:
+        raise TypeError(
+            f"Cannot use /, // or % with {a} and {b} because they have different signedness; "
+            "convert one of them with `.to`"
+        )
+    return integer_promotion(a, b)
+
+
+def promoted(left: Any, right: Any, dividing: bool = False) -> list[tensor]:
+    """Two numeric operands in one type and shape. A Python number takes a tensor's type, unless of a higher kind."""
+    operands = unwrap(left), unwrap(right)
+    a, b = map(to_tensor, operands)
+    tile.require_numbers("arithmetic", a, b)
+    literals = [not isinstance(operand, tensor) for operand in operands]
+    weak, strong = (a.dtype, b.dtype) if literals[0] else (b.dtype, a.dtype)
+    if current().dialect.weak_literals and sum(literals) == 1 and weak.kind().value <= strong.kind().value:
+        kind = types.float32 if dividing and strong in (types.float16, types.bfloat16) else strong
+    else:
+        kind = _promotion(a.dtype, b.dtype, dividing)
+    if current().dialect.weak_literals and kind.is_int():
+        for operand in operands:
+            if not isinstance(operand, tensor) and kind.stored.wrap(int(operand)) != operand:
+                raise ValueError(f"Scalar {operand} is out of range for type {kind}; convert one operand with `.to`")
+    return broadcast_all(*(convert(operand, kind) for operand in operands))
+
+
+def convert(value: Any, kind: dtype) -> tensor:
+    """A tensor or a Python number as another element type."""
+    value, source = unwrap(value), to_tensor(value)
+    if not isinstance(value, tensor) and not kind.is_ptr():
+        return from_expr(ir.Const(value, kind.stored))
+    if source.dtype == kind:
+        return source
+    if (source.dtype.is_floating() and kind.is_ptr()) or (source.dtype.is_ptr() and kind.is_floating()):
+        raise TypeError(f"cannot convert {source.dtype} to {kind}")
+    if isinstance(kind, pointer_type):
+        return _to_pointer(source, kind)
+    return from_expr(ir.cast((tile.address_of(source) if source.buffer else source).expr, kind.stored), source.shape)
+
+
+def _to_pointer(source: tensor, kind: pointer_type) -> tensor:
+    if source.buffer is None:
+        return tile.pointer_at(source.expr, kind, source.shape)
+    element = kind.element_ty.stored
+    old, size = source.buffer.dtype.bytes_for(1), element.bytes_for(1)
+    if simplify(source.expr).range.multiple * old % size:
+        return tile.pointer_at(tile.address_of(source).expr, kind, source.shape)
+    index = source.expr * (old // size) if old >= size else source.expr // (size // old)
+    return tensor(index, kind, source.shape, current().view(source.buffer, element))
+
+
+def reinterpreted(value: tensor, kind: dtype) -> tensor:
+    """The same bits as another type."""
+    if value.dtype.is_ptr() or kind.is_ptr():
+        return convert(value, kind)
+    if value.dtype.primitive_bitwidth != kind.primitive_bitwidth:
+        raise ValueError(f"cannot bitcast {value.dtype} to {kind}: their sizes differ")
+    return from_expr(ir.bitcast(value.expr, kind.stored), value.shape)
+
+
+def truth(value: Any) -> tensor:
+    return convert(to_tensor(value), types.int1)
+
+
+def with_one_origin(a: tensor, b: tensor) -> tuple[tensor, tensor]:
+    """Two values of one type, as indices into one buffer if they are pointers."""
+    return (a, b) if a.buffer is b.buffer else (tile.unrooted(a), tile.unrooted(b))
+
+
+def binary(symbol: str, left: Any, right: Any) -> tensor:
+    """One of Python's operators, on tensors or on a tensor and a Python number."""
+    if symbol in ("==", "!=") and (left is None or right is None):
+        return to_tensor(symbol == "!=")
+    a, b = to_tensor(left), to_tensor(right)
+    if symbol in _COMPARISONS:
+        a, b = promoted(*(tile.address_of(side) if side.buffer else side for side in (a, b)))
+        return from_expr(ir.apply(_COMPARISONS[symbol], a.expr, b.expr), a.shape)
+    if a.buffer or b.buffer:
+        return _offset(symbol, a, b)
+    if symbol not in ("+", "-", "*", "/", "%") and not (a.dtype.is_int() and b.dtype.is_int()):
+        raise TypeError(f"invalid operands of type {a.dtype} and {b.dtype} for {symbol}, which takes integers")
+    signed = a.dtype.is_int_signed()
+    a, b = promoted(left, right, dividing=symbol in ("/", "//", "%"))
+    for product, addend in ((b, a), (a, b)) if symbol == "+" else ():
+        if product.product and current().retract(product.product):
+            _accumulate(product.product, addend)
+            return product.like(product.expr)
+    return from_expr(_operation(symbol, a.expr, b.expr, signed), a.shape)
+
+
+def _operation(symbol: str, a: ir.Expr, b: ir.Expr, left_is_signed: bool) -> ir.Expr:
+    kind, dialect = a.dtype, current().dialect
+    if symbol in _RING:
+        return ir.apply(_RING[symbol][kind is ir.BOOL], a, b)
+    if symbol in _BITWISE:
+        return ir.apply(_BITWISE[symbol], a, b)
+    if symbol == "/":
+        return quotient(a, b) if kind.is_float else quotient(ir.cast(a, ir.FLOAT32), ir.cast(b, ir.FLOAT32))
+    if kind.is_float:
+        if dialect.floored_remainder:
+            return ir.apply("fma", -ir.apply("floor", ir.apply("div", a, b)), b, a)
+        return ir.apply("fmod", a, b)
+    if symbol == ">>":
+        working = ir.integer_type(kind.bits, left_is_signed and dialect.shift_keeps_sign)
+    else:
+        working = ir.UINT8 if kind is ir.BOOL else kind
+    op = {"//": "truncdiv", "%": "truncmod", "<<": "shl", ">>": "shr"}[symbol]
+    return ir.cast(ir.apply(op, ir.cast(a, working), ir.cast(b, working)), kind)
+
+
+def quotient(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Float division, as exact as the language promises."""
+    exact = a.dtype is not ir.FLOAT32 or (isinstance(a, ir.Const) and isinstance(b, ir.Const))
+    return ir.apply("div" if exact else current().dialect.float_division, a, b)
+
+
+def _offset(symbol: str, a: tensor, b: tensor) -> tensor:
+    pointer, offset = (b, a) if symbol == "+" and b.buffer else (a, b)
+    if symbol not in ("+", "-") or not offset.dtype.is_int():
+        raise TypeError(f"invalid operands of type {a.dtype} and {b.dtype} for {symbol}")
+    pointer, offset = broadcast_all(pointer, offset)
+    return pointer.like(ir.apply(_RING[symbol][0], pointer.expr, ir.cast(offset.expr, ir.INT64)))
+
+
+def _accumulate(matmul: ir.Matmul, addend: tensor) -> None:
+    """Turn `addend + dot(a, b)` into `dot(a, b, addend)`, which keeps the sum in the tensor cores' registers."""
+    trace = current()
+    with trace.parallel(matmul.c.shape) as coords:
+        trace.store(matmul.c.at(*coords), addend.at(coords))
+    trace.emit(replace(matmul, accumulate=ir.TRUE))

@@ -1,0 +1,220 @@
+"""Evaluating a kernel's expressions. Compile-time values are plain Python, and the rest are tensors."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from tegula import ir
+from tegula.errors import CompileError
+from tegula.triton.errors import UnsupportedLanguageConstruct
+from tegula.triton.frontend import tile
+from tegula.triton.frontend.arithmetic import truth
+from tegula.triton.frontend.dependencies import MISSING
+from tegula.triton.frontend.source import Source
+from tegula.triton.frontend.structures import Unbound, rebuilt
+from tegula.triton.frontend.tile import tensor
+from tegula.triton.frontend.trace import current
+from tegula.triton.frontend.types import Tuple, constexpr
+from tegula.triton.language.python import BUILTINS
+
+_OPERATORS: Mapping[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift,
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
+    ast.Not: lambda value: ~truth(value) if isinstance(value, tensor) else not value,
+}
+
+
+def plain(value: Any) -> Any:
+    """A value as kernels hold it: without `constexpr` wrappers, and with one kind of sequence."""
+    if isinstance(value, constexpr):
+        return plain(current().dependencies.attribute(value, "value"))
+    if isinstance(value, tuple | list):
+        return rebuilt(value if hasattr(value, "_fields") else Tuple(), [plain(item) for item in value])
+    return value
+
+
+def condition_of(value: Any) -> ir.Expr:
+    """The truth of a value, which is `TRUE` or `FALSE` where it is known while compiling."""
+    if not isinstance(value, tensor):
+        return ir.TRUE if value else ir.FALSE
+    if value.numel != 1:
+        raise CompileError(f"a condition must be a scalar, not {value}", hint="use tl.where to choose by element")
+    return current().snapshot("condition", truth(value).expr)
+
+
+class Evaluator:
+    """The variables of one call of a function, and the meaning of expressions over them."""
+
+    def __init__(self, source: Source, arguments: Mapping[str, Any]) -> None:
+        self.source, self.trace = source, current()
+        self.scope = dict(arguments)
+
+    def locate(self, node: ast.expr | ast.stmt) -> None:
+        if self.trace.loc.line != node.lineno:
+            self.trace.loc = replace(self.trace.loc, line=node.lineno)
+
+    def evaluate(self, node: ast.expr) -> Any:
+        if (rule := getattr(self, f"_{type(node).__name__}", None)) is None:
+            self.locate(node)
+            raise UnsupportedLanguageConstruct(f"`{ast.unparse(node)}` is not supported in a kernel")
+        return rule(node)
+
+    def operate(self, node: ast.expr | ast.stmt, op: ast.AST, *operands: Any) -> Any:
+        self.locate(node)
+        if isinstance(op, ast.Pow | ast.MatMult) and any(isinstance(operand, tensor) for operand in operands):
+            symbol, instead = ("**", "libdevice.pow") if isinstance(op, ast.Pow) else ("@", "tl.dot")
+            raise UnsupportedLanguageConstruct(f"tensors have no operator {symbol}", hint=f"use {instead}")
+        return plain(_OPERATORS[type(op)](*operands))
+
+    def bind(self, target: ast.expr, value: Any) -> None:
+        """Assign to a name, to an item of a tuple, or to several of these."""
+        match target:
+            case ast.Name(name):
+                self.scope[name] = value
+            case ast.Tuple(targets) | ast.List(targets):
+                values = list(value)
+                for index, item in enumerate(targets):
+                    if isinstance(item, ast.Starred) and len(values) >= len(targets) - 1:
+                        rest = slice(index, index + len(values) - len(targets) + 1)
+                        values[rest] = [Tuple(values[rest])]
+                if len(values) != len(targets):
+                    raise ValueError(f"cannot unpack {len(values)} values into {len(targets)} variables")
+                for item, part in zip(targets, values, strict=True):
+                    self.bind(item.value if isinstance(item, ast.Starred) else item, part)
+            case ast.Subscript(owner, index) if isinstance(whole := self.evaluate(owner), tuple):
+                items = list(whole)
+                items[self.evaluate(index)] = value
+                self.bind(owner, rebuilt(whole, items))
+            case _:
+                raise UnsupportedLanguageConstruct(
+                    f"cannot assign to `{ast.unparse(target)}`",
+                    hint="tensors are values: make a new one with tl.where, or write memory with tl.store",
+                )
+
+    def _Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _Name(self, node: ast.Name) -> Any:
+        name = node.id
+        value = self.scope.get(name, MISSING)
+        if value is MISSING:
+            value = plain(self.trace.dependencies.lookup(self.source.function, name))
+        if value is MISSING:
+            value = BUILTINS.get(name) or getattr(builtins, name, Unbound("is not defined"))
+        if isinstance(value, Unbound):
+            self.locate(node)
+            raise NameError(f"{name} {value.reason}")
+        return value
+
+    def _Attribute(self, node: ast.Attribute) -> Any:
+        owner, dependencies = self.evaluate(node.value), self.trace.dependencies
+        self.locate(node)
+        if not isinstance(owner, tensor) and not hasattr(owner, node.attr):
+            if node.attr == "value":
+                return owner
+            if isinstance(owner, int | float):
+                owner = tile.to_tensor(owner)
+        changeable = dependencies.may_change(owner) and not isinstance(owner, tuple)
+        return plain(dependencies.attribute(owner, node.attr) if changeable else getattr(owner, node.attr))
+
+    def _Subscript(self, node: ast.Subscript) -> Any:
+        owner, index = self.evaluate(node.value), self.evaluate(node.slice)
+        self.locate(node)
+        return plain(owner[index])
+
+    def _Slice(self, node: ast.Slice) -> slice:
+        return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
+
+    def _items(self, nodes: list[ast.expr]) -> Iterator[Any]:
+        for node in nodes:
+            yield from self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+
+    def _Tuple(self, node: ast.Tuple | ast.List) -> Tuple:
+        return Tuple(self._items(node.elts))
+
+    _List = _Tuple
+
+    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Tuple:
+        def items(loops: list[ast.comprehension]) -> Iterator[Any]:
+            if not loops:
+                yield self.evaluate(node.elt)
+                return
+            for item in self.evaluate(loops[0].iter):
+                self.bind(loops[0].target, plain(item))
+                if all(map(self.evaluate, loops[0].ifs)):
+                    yield from items(loops[1:])
+
+        outer, self.scope = self.scope, dict(self.scope)
+        result, self.scope = Tuple(items(node.generators)), outer
+        return result
+
+    _GeneratorExp = _ListComp
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> str:
+        return "".join(map(self.evaluate, node.values))
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> str:
+        value = self.evaluate(node.value)
+        if node.conversion >= 0:
+            value = {"r": repr, "s": str, "a": ascii}[chr(node.conversion)](value)
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return self.operate(node, node.op, self.evaluate(node.operand))
+
+    def _BinOp(self, node: ast.BinOp) -> Any:
+        chain = [node]  # a long sum leans to the left, deeper than Python may recurse
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        value = self.evaluate(chain[-1].left)
+        for link in reversed(chain):
+            value = self.operate(link, link.op, value, self.evaluate(link.right))
+        return value
+
+    def _Compare(self, node: ast.Compare) -> Any:
+        def results() -> Iterator[Any]:
+            left = self.evaluate(node.left)
+            for op, comparator in zip(node.ops, node.comparators, strict=True):
+                yield self.operate(node, op, left, left := self.evaluate(comparator))
+
+        return _connected(results(), both=True)
+
+    def _BoolOp(self, node: ast.BoolOp) -> Any:
+        return _connected(map(self.evaluate, node.values), both=isinstance(node.op, ast.And))
+
+    def _Call(self, node: ast.Call) -> Any:
+        function, args = self.evaluate(node.func), list(self._items(node.args))
+        kwargs: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            kwargs.update({keyword.arg: value} if keyword.arg else value)
+        self.locate(node)
+        if function is constexpr:
+            return constexpr(*args, **kwargs).value
+        self.trace.dependencies.follow(function)
+        return plain(function(*args, **kwargs))
+
+
+def _connected(values: Iterator[Any], both: bool) -> Any:
+    """`and` or `or`: compile-time values cut it short as in Python, and tensors combine by element."""
+    tensors, value = [], None
+    for value in values:
+        if isinstance(value, tensor):
+            tensors.append(value)
+        elif bool(value) != both:
+            return value
+    if len(tensors) < 2:
+        return tensors[0] if tensors else value
+    return reduce(operator.and_ if both else operator.or_, map(truth, tensors))

@@ -1,0 +1,96 @@
+"""The kinds of argument that a kernel is specialized on, and the parameters of the IR that each becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tegula import ir
+from tegula.triton.frontend import types
+from tegula.triton.frontend.expressions import plain
+from tegula.triton.frontend.structures import rebuilt
+from tegula.triton.frontend.tile import from_expr, tensor
+from tegula.triton.frontend.trace import current
+from tegula.triton.frontend.types import Tuple, pointer_type
+from tegula.triton.language.blocks import tensor_descriptor
+
+
+def constant_key(value: Any) -> Hashable:
+    """Something that is equal for two compile-time values only if they give the same kernel: 1 is not 1.0."""
+    value = types.unwrap(value)
+    if isinstance(value, tuple | list):
+        return type(value), *map(constant_key, value)
+    if isinstance(value, dict):
+        return dict, *map(constant_key, value.items())
+    return type(value), value.hex() if isinstance(value, float) else value
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A compile-time value."""
+
+    key: Hashable
+    value: Any = field(compare=False)
+
+    @staticmethod
+    def of(value: Any) -> Constant:
+        return Constant(constant_key(value), types.unwrap(value))
+
+
+@dataclass(frozen=True)
+class One:
+    """An integer that is 1, as strides often are."""
+
+    dtype: types.dtype
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A `TensorDescriptor`. Its last stride is 1."""
+
+    base: pointer_type
+    block_shape: tuple[int, ...]
+    padding: str
+
+
+@dataclass(frozen=True)
+class Several:
+    """A tuple or a named tuple."""
+
+    kinds: tuple[Kind, ...]
+    container: type[tuple[Any, ...]] = Tuple
+
+
+Kind = types.dtype | Constant | One | Descriptor | Several
+
+
+class Parameters:
+    """Collects the IR's parameters, and for each the Python source that finds its value among a launch's arguments."""
+
+    def __init__(self) -> None:
+        self.params: list[ir.Buffer | ir.Var] = []
+        self.sources: list[str] = []
+
+    def declare(self, name: str, kind: Kind, source: str) -> Any:
+        """The value that an argument has inside the kernel."""
+        match kind:
+            case Constant(_, value):
+                return plain(value)
+            case One(dtype):
+                return from_expr(ir.Const(1, dtype.stored))
+            case Several(kinds, container):
+                items = [self.declare(f"{name}_{n}", item, f"{source}[{n}]") for n, item in enumerate(kinds)]
+                return rebuilt(tuple.__new__(container), items)
+            case Descriptor(base, block, padding):
+                pointer, rank = self.declare(name, base, f"{source}.base"), len(block)
+                shape = self.declare(f"{name}_shape", Several((types.int32,) * rank), f"{source}.shape")
+                steps = Several((*[types.int64] * (rank - 1), One(types.int64)))
+                strides = self.declare(f"{name}_stride", steps, f"{source}.strides")
+                return tensor_descriptor(pointer, shape, strides, Tuple(block), padding)
+        self.sources.append(source)
+        if isinstance(kind, pointer_type):
+            self.params.append(buffer := ir.tensor(name, kind.element_ty.stored, [ir.UNBOUNDED], loc=current().loc))
+            return tensor(ir.Const(0, ir.INT64), kind, (), buffer)
+        self.params.append(var := ir.Var(name, kind.stored))
+        return from_expr(var)

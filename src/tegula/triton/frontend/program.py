@@ -1,0 +1,88 @@
+"""From a function and the kinds of its arguments to a program."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from tegula import ir
+from tegula.errors import CompileError, InternalError
+from tegula.targets import WARP
+from tegula.triton.dialect import Dialect
+from tegula.triton.errors import CompilationError, as_triton_error
+from tegula.triton.frontend.dependencies import Dependencies
+from tegula.triton.frontend.parameters import Kind, Parameters
+from tegula.triton.frontend.source import Source
+from tegula.triton.frontend.statements import Frame
+from tegula.triton.frontend.trace import Trace
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """The keywords of a launch that are no parameters of the kernel."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    maxnreg: int | None = None
+    enable_fp_fusion: bool = True
+    launch_cooperative_grid: bool = False
+    debug: bool | None = None
+
+    # Hints that cannot change a result, and that the compiler has no use for.
+    num_ctas: int = 1
+    launch_pdl: bool = False
+    sanitize_overflow: bool = True
+    enable_reflect_ftz: bool = True
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A kernel in IR. The program's first three parameters are the grid."""
+
+    program: ir.Program
+    sources: tuple[str, ...]
+    """For each of the others, Python source for its value, where the launch's n-th argument is `a{n}`."""
+    dependencies: Dependencies
+
+
+def trace_kernel(
+    source: Source, kinds: Mapping[str, Kind], options: LaunchOptions, dialect: Dialect, unspecialized: Collection[str]
+) -> Traced:
+    """Build the program for one specialization. A mistake in the kernel is a `CompilationError` at its line."""
+    debug = bool(options.debug) or os.environ.get("TRITON_DEBUG") == "1"
+    trace = Trace(source.loc, dialect, num_warps=options.num_warps, num_stages=options.num_stages, debug=debug)
+    parameters, arguments, opaque = Parameters(), {}, set()
+    try:
+        if not (isinstance(options.num_warps, int) and 1 <= options.num_warps <= 32):
+            raise CompileError(f"num_warps must be from 1 to 32, not {options.num_warps!r}")
+        with trace.active():
+            for place, (name, kind) in enumerate(kinds.items()):
+                known = len(parameters.params)
+                arguments[name] = parameters.declare(name, kind, f"a{place}")
+                if name in unspecialized:
+                    opaque |= {var for param in parameters.params[known:] for var in param.vars}
+            Frame(source, arguments, is_kernel=True).call()
+    except Exception as error:
+        if isinstance(error, InternalError) or os.environ.get("TEGULA_DEBUG") == "1":
+            error.add_note(f"while compiling {trace.loc}")
+            raise
+        raise _located(error, trace) from None if isinstance(error, CompileError) else error.with_traceback(None)
+    body = trace.finish()
+    body = body[:-1] if body and isinstance(body[-1], ir.Return) else body
+    (x, y, z), (first, second, third) = trace.grid, trace.block_ids
+    name, threads = source.function.__name__, WARP * options.num_warps
+    thread, cooperative = ir.index_var("thread", threads), options.launch_cooperative_grid
+    kernel = ir.Kernel(
+        name, (x, y, z), (first, second, third), threads, thread, body, cooperative=cooperative, loc=source.loc
+    )
+    params = (*trace.grid, *parameters.params)
+    program = ir.Program(name, params, (kernel,), unspecialized=frozenset(opaque), skip_empty=True, loc=source.loc)
+    return Traced(program, tuple(parameters.sources), trace.dependencies)
+
+
+def _located(error: Exception, trace: Trace) -> CompileError:
+    if not isinstance(error, CompileError):
+        return CompilationError(f"{type(error).__name__}: {error}", trace.loc)
+    error.loc = error.loc or trace.loc
+    return as_triton_error(error)

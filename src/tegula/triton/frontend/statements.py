@@ -1,0 +1,319 @@
+"""Running a function's statements: assignments, branches, loops and jumps. Calls are inlined."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from tegula import ir
+from tegula.errors import CompileError, Loc
+from tegula.triton.errors import UnsupportedLanguageConstruct
+from tegula.triton.frontend import tile
+from tegula.triton.frontend.carrying import Carry, Scope, Trips
+from tegula.triton.frontend.expressions import Evaluator, condition_of, plain
+from tegula.triton.frontend.merging import Join
+from tegula.triton.frontend.ranges import Counter, Range
+from tegula.triton.frontend.source import Source
+from tegula.triton.frontend.structures import Unbound, rebuilt, settle
+from tegula.triton.frontend.tile import tensor
+from tegula.triton.frontend.trace import Moment, current
+from tegula.triton.frontend.types import constexpr
+from tegula.triton.language.debugging import device_assert
+
+MAX_UNROLLED_STEPS = 1 << 16
+MAX_CALL_DEPTH = 32
+
+# The IR has no jump out of an inlined function or an unrolled loop. There a variable says which jump is under way,
+# and the statements that it passes over run only if none is. After a jump of the IR's own, control is GONE.
+_JUMP, _RESULT, _CHOICE = "<jump>", "<result>", "<choice>"
+_NONE, _CONTINUE, _BREAK, _RETURN, _GONE = range(5)
+
+
+@dataclass
+class _Loop:
+    """A run-time loop whose body is being built."""
+
+    jumps: dict[ir.Stmt, Scope] = field(default_factory=dict)
+    """Each `break` and `continue`, with the variables there."""
+
+
+def inline(source: Source, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Build a call of a function under `@triton.jit` into the current kernel, and give its result."""
+    trace = current()
+    try:
+        bound = source.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{source.function.__name__}(): {error}") from None
+    bound.apply_defaults()
+    arguments = {name: settle(plain(value)) for name, value in bound.arguments.items()}
+    caller, name = trace.loc, trace.name
+    if _depth(caller) > MAX_CALL_DEPTH:
+        raise CompileError(f"calls nest more than {MAX_CALL_DEPTH} deep", hint="a recursion must end at compile time")
+    trace.loc = Loc(source.file, source.first_line, caller)
+    result = Frame(source, arguments, is_kernel=False).call()
+    trace.loc, trace.name = caller, name
+    if isinstance(result, Unbound):
+        raise TypeError(f"the result of {source.function.__name__} {result.reason}")
+    return result
+
+
+def _depth(loc: Loc | None) -> int:
+    return 0 if loc is None else 1 + _depth(loc.caller)
+
+
+def _assigned(stmts: Iterable[ast.AST]) -> set[str]:
+    """The variables that some statements may change."""
+    names = set()
+    for stmt in stmts:
+        for node in ast.walk(stmt):
+            if isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store):
+                while isinstance(node, ast.Subscript):
+                    node = node.value
+                names.update([node.id] if isinstance(node, ast.Name) else [])
+    return names
+
+
+def _has(stmts: Iterable[ast.AST], *kinds: type[ast.AST]) -> bool:
+    return any(isinstance(node, kinds) for stmt in stmts for node in ast.walk(stmt))
+
+
+def _as_variable(value: Any) -> Any:
+    """What an assignment stores: a number becomes a scalar of its usual type."""
+    if isinstance(value, tuple):
+        return rebuilt(value, [_as_variable(item) for item in value])
+    return tile.to_tensor(value) if isinstance(value, Real) else settle(value)
+
+
+class Frame(Evaluator):
+    """One call of a function."""
+
+    def __init__(self, source: Source, arguments: Mapping[str, Any], is_kernel: bool) -> None:
+        super().__init__(source, {**arguments, _JUMP: _NONE})
+        self._is_kernel = is_kernel
+        self._loops: list[_Loop | None] = []
+        """The loops around the current statement; None for one that is unrolled."""
+
+    def call(self) -> Any:
+        self.trace.dependencies.attribute(self.source, "text")
+        self._run(self.source.tree().body)
+        return self.scope.get(_RESULT)
+
+    def _is_jumping(self, *jumps: int) -> bool:
+        """Whether one of these jumps is under way for certain."""
+        return isinstance(self.scope[_JUMP], int) and self.scope[_JUMP] in jumps
+
+    def _run(self, stmts: Sequence[ast.stmt]) -> None:
+        for index, stmt in enumerate(stmts):
+            if isinstance(jump := self.scope[_JUMP], tensor):
+                return self._branch(ir.equal(jump.expr, _NONE), lambda rest=stmts[index:]: self._resume(rest), None)
+            if jump != _NONE:
+                break
+            self.locate(stmt)
+            self.trace.name = "tile"
+            if (rule := getattr(self, f"_{type(stmt).__name__}", None)) is None:
+                raise UnsupportedLanguageConstruct(f"a kernel cannot hold this statement ({type(stmt).__name__})")
+            rule(stmt)
+        return None
+
+    def _resume(self, stmts: Sequence[ast.stmt]) -> None:
+        self.scope[_JUMP] = _NONE
+        self._run(stmts)
+
+    # Simple statements
+
+    def _Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def _Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def _Assert(self, node: ast.Assert) -> None:
+        device_assert(self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ast.unparse(node.test))
+
+    def _name_after(self, target: ast.expr) -> None:
+        if isinstance(target, ast.Name):
+            self.trace.name = target.id
+
+    def _Assign(self, node: ast.Assign) -> None:
+        self._name_after(node.targets[0])
+        value = _as_variable(self.evaluate(node.value))
+        for target in node.targets:
+            self.bind(target, value)
+
+    def _AugAssign(self, node: ast.AugAssign) -> None:
+        self._name_after(node.target)
+        value = self.operate(node, node.op, self.evaluate(node.target), self.evaluate(node.value))
+        self.bind(node.target, _as_variable(value))
+
+    def _AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self._name_after(node.target)
+            is_constant, value = self.evaluate(node.annotation) is constexpr, self.evaluate(node.value)
+            self.bind(node.target, settle(value) if is_constant else _as_variable(value))
+
+    # Branches
+
+    def _If(self, node: ast.If) -> None:
+        condition = condition_of(self.evaluate(node.test))
+        self._branch(condition, lambda: self._run(node.body), lambda: self._run(node.orelse))
+
+    def _IfExp(self, node: ast.IfExp) -> Any:
+        def choose(choice: ast.expr) -> Callable[[], None]:
+            return lambda: self.scope.update({_CHOICE: self.evaluate(choice)})
+
+        self._branch(condition_of(self.evaluate(node.test)), choose(node.body), choose(node.orelse))
+        if isinstance(value := self.scope.pop(_CHOICE), Unbound):
+            raise TypeError(f"the conditional expression {value.reason}")
+        return value
+
+    def _branch(self, condition: ir.Expr, then: Callable[[], None], otherwise: Callable[[], None] | None) -> None:
+        if isinstance(condition, ir.Const):
+            if taken := then if condition.value else otherwise:
+                taken()
+            return
+        trace, before, loc = self.trace, self.scope, self.trace.loc
+        join, scopes, gone = Join(condition, Moment(), ([], []), []), [], []
+        for build, stmts in zip((then, otherwise), join.branches, strict=True):
+            self.scope = dict(before)
+            with trace.appending_to(stmts):
+                if build:
+                    build()
+            scopes.append(self.scope)
+            gone.append(self._is_jumping(_GONE))
+        trace.loc = loc
+        if any(gone):
+            side = gone.index(True)
+            trace.emit(ir.If(~condition if side else condition, tuple(join.branches[side])), *join.branches[1 - side])
+            self.scope = scopes[1 - side]
+            return
+        self.scope = {name: _joined(join, name, scopes) for name in {**scopes[0], **scopes[1]}}
+        if any(join.branches):
+            trace.emit(ir.If(condition, *map(tuple, join.branches)), *join.afterwards)
+
+    # Jumps
+
+    def _Return(self, node: ast.Return) -> None:
+        result = self.evaluate(node.value) if node.value else None
+        if self._is_kernel:
+            self.trace.emit(ir.Return())
+            self.scope[_JUMP] = _GONE
+        elif any(self._loops):
+            raise UnsupportedLanguageConstruct(
+                "a called function cannot return from inside a run-time loop", hint="`break`, and return after the loop"
+            )
+        else:
+            self.scope = {_JUMP: _RETURN, _RESULT: result}
+
+    def _Break(self, node: ast.Break | ast.Continue) -> None:
+        breaks = isinstance(node, ast.Break)
+        if loop := self._loops[-1]:
+            jump = (ir.Break if breaks else ir.Continue)(loc=self.trace.loc)
+            self.trace.emit(jump)
+            loop.jumps[jump] = dict(self.scope)
+        self.scope[_JUMP] = _GONE if loop else _BREAK if breaks else _CONTINUE
+
+    _Continue = _Break
+
+    def _land(self, jump: int, others_possible: bool) -> None:
+        """End a jump, if it is the one under way."""
+        pending = self.scope[_JUMP]
+        if isinstance(pending, tensor) and others_possible:
+            self.scope[_JUMP] = pending.like(ir.select(ir.equal(pending.expr, jump), _NONE, pending.expr))
+        elif isinstance(pending, tensor) or pending == jump:
+            self.scope[_JUMP] = _NONE
+
+    # Loops
+
+    def _For(self, node: ast.For) -> None:
+        span = self.evaluate(node.iter)
+        if not isinstance(span, Range):
+            return self._unroll(node, span)
+        start = Moment()
+        counter = Counter(node.target.id if isinstance(node.target, ast.Name) else "step", span)
+
+        def build() -> None:
+            self.bind(node.target, counter.value)
+            self._run(node.body)
+
+        carry, body = self._loop_body(node, start, build, counter.trips)
+        self.trace.emit(counter.loop((*carry.head, *body)))
+        self.scope.update(carry.after())
+        return None
+
+    def _While(self, node: ast.While) -> None:
+        def build() -> None:
+            self.trace.emit(ir.If(~condition_of(self.evaluate(node.test)), (ir.Break(loc=self.trace.loc),)))
+            self._run(node.body)
+
+        carry, body = self._loop_body(node, Moment(), build, None)
+        condition: ir.Expr = ir.TRUE
+        match body[0]:
+            case ir.If(ir.Apply("not", (test,)), (ir.Break(),), ()):
+                condition, body = ir.substitute(test, carry.scalars), body[1:]
+        self.trace.emit(ir.While(condition, (*carry.head, *body)))
+        self.scope.update(carry.after())
+
+    def _loop_body(
+        self, node: ast.For | ast.While, start: Moment, build: Callable[[], None], trips: Trips | None
+    ) -> tuple[Carry, ir.Block]:
+        """Build the body of a run-time loop, and emit what its variables need before it."""
+        if node.orelse:
+            raise UnsupportedLanguageConstruct("a loop in a kernel cannot have an `else`")
+        trace, outer, loc = self.trace, self.scope, self.trace.loc
+        changed = _assigned([*node.body, *([node.target] if isinstance(node, ast.For) else [])])
+        before: Scope | None = {name: value for name, value in outer.items() if name in changed}
+        while before is not None:
+            carry, loop = Carry(start, before), _Loop()
+            self.scope = {**outer, **carry.inside}
+            self._loops.append(loop)
+            with trace.block() as stmts:
+                build()
+            self._loops.pop()
+            trace.loc = loc
+            ends = [*loop.jumps.values(), *([] if self._is_jumping(_GONE) else [self.scope])]
+            before = carry.revised(ends)
+        carry.choose_forms(None if loop.jumps else trips)
+        if len(ends) > len(loop.jumps):
+            stmts += carry.updates(len(loop.jumps))
+        updates = {jump: carry.updates(end) for end, jump in enumerate(loop.jumps)}
+        body = ir.transform(tuple(stmts), lambda stmt: [*updates.get(stmt, ()), stmt])
+        local = Unbound("is assigned only inside a loop that may not run; give it a value before the loop")
+        self.scope = {**dict.fromkeys(sorted(self.scope.keys() & changed), local), **outer}
+        return carry, ir.map_exprs(body, carry.resolve)
+
+    def _unroll(self, node: ast.For, items: Iterable[Any]) -> None:
+        if node.orelse:
+            raise UnsupportedLanguageConstruct("a loop in a kernel cannot have an `else`")
+        items = iter(items)
+        self.trace.unrolled_steps += getattr(items, "__length_hint__", int)()
+        if self.trace.unrolled_steps > MAX_UNROLLED_STEPS:
+            raise CompileError(f"this unrolls more than {MAX_UNROLLED_STEPS} steps", hint="use range or tl.range")
+        returns, breaks = _has(node.body, ast.Return), _has(node.body, ast.Break)
+        self._loops.append(None)
+        for item in items:
+            if self._is_jumping(_BREAK, _RETURN, _GONE):
+                break
+
+            def trip(item: Any = item) -> None:
+                self.bind(node.target, plain(item))
+                self._resume(node.body)
+
+            jump = tile.to_tensor(self.scope[_JUMP])
+            self._branch(ir.equal(jump.expr, _NONE), trip, None)
+            self._land(_CONTINUE, returns or breaks)
+        self._loops.pop()
+        self._land(_BREAK, returns)
+
+
+def _joined(join: Join, name: str, scopes: Sequence[Scope]) -> Any:
+    label = name.strip("<>")
+    if all(name in scope for scope in scopes):
+        return join.merge(label, *(scope[name] for scope in scopes))
+    side = int(name in scopes[1])
+    jump = scopes[1 - side][_JUMP]
+    if name == _RESULT or isinstance(jump, tensor) or jump != _NONE:
+        return join.export(label, scopes[side][name], side)
+    return Unbound("is assigned in only one branch of an `if`; give it a value before the `if`")

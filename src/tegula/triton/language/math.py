@@ -1,0 +1,98 @@
+"""Elementwise mathematics. On float32 it uses the GPU's fast approximations where Triton does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from math import e as _e
+from math import log2 as _log2
+from typing import Any
+
+from tegula import ir
+from tegula.triton.frontend import tile, types
+from tegula.triton.frontend.arithmetic import convert, promoted, quotient
+from tegula.triton.frontend.tile import from_expr, method, tensor, to_tensor
+from tegula.triton.language.basics import maximum, minimum
+
+__all__ = [
+    "abs", "ceil", "cos", "div_rn", "erf", "exp", "exp2", "fdiv", "floor", "fma", "log", "log2", "rsqrt", "sin",
+    "sqrt", "sqrt_rn", "umulhi",
+]  # fmt: skip
+
+
+def on_floats(name: str, compute: Callable[..., ir.Expr], *operands: Any) -> tensor:
+    """Apply a function of float32 or float64 expressions. Narrower floats are widened for it and rounded back."""
+    values = [to_tensor(operand) for operand in operands]
+    if not any(value.dtype.is_floating() for value in values):
+        raise TypeError(f"{name} takes floats, not {', '.join(str(value.dtype) for value in values)}")
+    kind = reduce(lambda a, b: promoted(a, b)[0], sorted(values, key=lambda v: not v.dtype.is_floating())).dtype
+    wide = kind if kind.is_fp64() else types.float32
+    values = tile.broadcast_all(*(convert(operand, wide) for operand in operands))
+    result = from_expr(compute(*(value.expr for value in values)), values[0].shape)
+    return convert(result, kind) if result.dtype == wide else result
+
+
+def _unary(name: str, doc: str, op: str, fast: Callable[[ir.Expr], ir.Expr] | None = None) -> Callable[[Any], tensor]:
+    def function(x: Any) -> tensor:
+        return on_floats(name, lambda v: fast(v) if fast and v.dtype is ir.FLOAT32 else ir.apply(op, v), x)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return method(function)
+
+
+exp = _unary("exp", "e to a power.", "exp", lambda x: ir.apply("fast_exp2", x * _log2(_e)))
+exp2 = _unary("exp2", "2 to a power.", "exp2", lambda x: ir.apply("fast_exp2", x))
+log = _unary("log", "The natural logarithm.", "log")
+log2 = _unary("log2", "The logarithm to base 2.", "log2")
+sin = _unary("sin", "The sine.", "sin")
+cos = _unary("cos", "The cosine.", "cos")
+sqrt = _unary("sqrt", "The square root, approximately.", "sqrt", lambda x: ir.apply("fast_sqrt", x))
+sqrt_rn = _unary("sqrt_rn", "The square root, correctly rounded.", "sqrt")
+rsqrt = _unary("rsqrt", "The reciprocal of the square root.", "rsqrt", lambda x: ir.apply("fast_rsqrt", x))
+erf = _unary("erf", "The error function.", "erf")
+floor = _unary("floor", "Round down.", "floor")
+ceil = _unary("ceil", "Round up.", "ceil")
+
+
+@method
+def abs(x: Any) -> tensor:
+    """The absolute value."""
+    value = to_tensor(x)
+    tile.require_numbers("abs", value)
+    return value if value.dtype.is_int_unsigned() else value.like(ir.apply("abs", value.expr))
+
+
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> tensor:
+    """Float division: as fast as `/`, or correctly rounded."""
+    return div_rn(x, y) if ieee_rounding else on_floats("fdiv", quotient, x, y)
+
+
+def div_rn(x: Any, y: Any) -> tensor:
+    """Float division, correctly rounded."""
+    return on_floats("div_rn", lambda a, b: ir.apply("div", a, b), x, y)
+
+
+def fma(x: Any, y: Any, z: Any) -> tensor:
+    """`x * y + z`, rounded once."""
+    return on_floats("fma", lambda a, b, c: ir.apply("fma", a, b, c), x, y, z)
+
+
+def umulhi(x: Any, y: Any) -> tensor:
+    """The upper half of the product of two 32-bit or 64-bit integers, read as unsigned."""
+    a, b = promoted(to_tensor(x), to_tensor(y))
+    if not a.dtype.is_int() or a.dtype.int_bitwidth < 32:
+        raise TypeError(f"umulhi takes 32-bit or 64-bit integers, not {a.dtype}")
+    unsigned = ir.integer_type(a.dtype.int_bitwidth, signed=False)
+    return a.like(ir.cast(ir.apply("mulhi", ir.cast(a.expr, unsigned), ir.cast(b.expr, unsigned)), a.expr.dtype))
+
+
+def __getattr__(name: str) -> Any:
+    """Triton 2.x kept `max`, `min` and all of libdevice here."""
+    from tegula.triton.language.extra import libdevice
+
+    if name in libdevice.__all__:
+        return getattr(libdevice, name)
+    if name in ("max", "min"):
+        return maximum if name == "max" else minimum
+    raise AttributeError(f"triton.language.math has no attribute {name!r}")

@@ -1,0 +1,167 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import os
+from math import prod
+from typing import Any
+
+from tegula import ir
+from tegula.triton.frontend import tile, types
+from tegula.triton.frontend.arithmetic import convert, reinterpreted
+from tegula.triton.frontend.tile import from_expr, tensor
+from tegula.triton.frontend.trace import current
+from tegula.triton.language import shapes
+
+__all__ = ["dot", "dot_scaled"]
+
+_PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+_FORMATS = {"e4m3": types.float8e4nv, "e5m2": types.float8e5, "bf16": types.bfloat16, "fp16": types.float16}
+
+
+def dot(
+    input: tensor,
+    other: tensor,
+    acc: tensor | None = None,
+    input_precision: str | None = None,
+    allow_tf32: bool | None = None,
+    max_num_imprecise_acc: int | None = None,
+    out_dtype: types.dtype = types.float32,
+    trans_a: bool = False,
+    trans_b: bool = False,
+) -> tensor:
+    """`acc + input @ other`, for matrices of any size or batches of them. float32 uses tf32 unless told otherwise."""
+    a, b = shapes.trans(input) if trans_a else input, shapes.trans(other) if trans_b else other
+    if not (isinstance(a, tensor) and isinstance(b, tensor) and len(a.shape) == len(b.shape) >= 2):
+        raise ValueError(f"tl.dot takes two tiles of one rank, 2 or more, not {a!r} and {b!r}")
+    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"the shapes {list(a.shape)} and {list(b.shape)} are not compatible for a matrix product")
+    kind, shape = _result_type(a.dtype, b.dtype, out_dtype), [*a.shape[:-1], b.shape[-1]]
+    if acc is not None and acc.type != types.block_type(kind, shape):
+        raise ValueError(f"the accumulator must be {kind}{shape}, not {acc!r}")
+    tf32 = _precision(input_precision, allow_tf32) == "tf32" and a.dtype.is_fp32()
+    if acc is not None and a.dtype.is_fp8() and max_num_imprecise_acc is not None:
+        return acc + dot(a, b, out_dtype=out_dtype)
+    if len(shape) == 2:
+        return _product(a, b, acc, kind, tf32)
+    return _batched(a, b, acc, kind, tf32)
+
+
+def _precision(input_precision: str | None, allow_tf32: bool | None) -> str:
+    if input_precision is None:
+        return os.environ.get("TRITON_F32_DEFAULT") or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
+    if allow_tf32 is not None:
+        raise ValueError("give only one of input_precision and allow_tf32")
+    if input_precision.lower() not in _PRECISIONS:
+        raise ValueError(f"input_precision must be one of {', '.join(_PRECISIONS)}, not {input_precision!r}")
+    return input_precision.lower()
+
+
+def _result_type(a: types.dtype, b: types.dtype, wanted: types.dtype) -> types.dtype:
+    if a != b and not (a.is_fp8() and b.is_fp8()):
+        raise TypeError(f"Both operands must be same dtype. Got {a} and {b}")
+    if a in (types.int8, types.uint8):
+        return types.int32
+    if not a.is_floating():
+        raise TypeError(f"tl.dot takes floats and 8-bit integers, not {a}")
+    if wanted not in (types.float16, types.float32, types.float64):
+        raise ValueError(f"out_dtype={wanted} is not supported: use float32 and convert the result with `.to`")
+    if a.is_fp64():
+        return a
+    return types.float16 if wanted.is_fp16() and (a.is_fp16() or a.is_fp8()) else types.float32
+
+
+def _operand(matrix: tensor) -> ir.Region:
+    """A matrix in a fragment. One that reads its sources transposed is kept their way round, and the region turned."""
+    trace = current()
+    if 1 in matrix.shape:
+        return _filled(matrix, "operand")
+    turned = trace.coordinates(matrix.shape)[::-1]
+    loads = [node for node in ir.nodes(matrix.expr) if isinstance(node, ir.Load) and len(node.args) == 2]
+    if loads and all(load.args == turned for load in loads):
+        original = tile.formula(matrix, matrix.shape[::-1], lambda coords: matrix.at(coords[::-1]))
+        return tile.fragment_of(original).region.transposed()
+    return tile.fragment_of(matrix).region
+
+
+def _filled(matrix: tensor, name: str) -> ir.Region:
+    trace = current()
+    fragment = trace.allocate(name, matrix.expr.dtype, matrix.shape, ir.Scope.FRAGMENT)
+    with trace.parallel(matrix.shape) as coords:
+        trace.store(fragment.at(*coords), matrix.at(coords))
+    return fragment.region
+
+
+def _product(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: bool) -> tensor:
+    trace, shape = current(), (a.shape[0], b.shape[1])
+    left, right = _operand(a), _operand(b)
+    if acc is None:
+        c = trace.allocate(trace.name, kind.stored, shape, ir.Scope.FRAGMENT).region
+    else:
+        c = _filled(acc, trace.name)
+    trace.emit(matmul := ir.Matmul(left, right, c, ir.FALSE if acc is None else ir.TRUE, tf32, loc=trace.loc))
+    result = from_expr(c.buffer[trace.coordinates(shape)], shape)
+    # The tensor cores sum 8-bit floats with fewer bits than an addition does, so the two are not the same.
+    result.product = matmul if acc is None and not a.dtype.is_fp8() else None
+    return result
+
+
+def _batched(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: bool) -> tensor:
+    batch = a.shape[:-2]
+
+    def matrix(value: tensor, index: int) -> tensor:
+        leading = shapes.unraveled(ir.Const(index), batch)
+        return tile.formula(value, value.shape[-2:], lambda coords: value.at([*leading, *coords]))
+
+    shape = [*a.shape[:-1], b.shape[-1]]
+    place = shapes.linear_index(current().coordinates(shape)[:-2], batch)
+    element: ir.Expr | None = None
+    for index in range(prod(batch)):
+        part = _product(matrix(a, index), matrix(b, index), None if acc is None else matrix(acc, index), kind, tf32)
+        element = part.expr if element is None else ir.select(ir.equal(place, index), part.expr, element)
+    assert element is not None
+    return tile.settled(from_expr(element, shape))
+
+
+def dot_scaled(
+    lhs: tensor,
+    lhs_scale: tensor | None,
+    lhs_format: str,
+    rhs: tensor,
+    rhs_scale: tensor | None,
+    rhs_format: str,
+    acc: tensor | None = None,
+    fast_math: bool = False,
+    lhs_k_pack: bool = True,
+    rhs_k_pack: bool = True,
+    out_dtype: types.dtype = types.float32,
+) -> tensor:
+    """A product of microscaled matrices, which are widened to 16 bits first. Scales are [M, K / 32] and [N, K / 32]."""
+    working = types.float16 if "fp16" in (lhs_format, rhs_format) else types.bfloat16
+    a = _unscaled(lhs, lhs_scale, lhs_format, lhs_k_pack)
+    b = _unscaled(shapes.trans(rhs), rhs_scale, rhs_format, rhs_k_pack)
+    return dot(convert(a, working), shapes.trans(convert(b, working)), acc, out_dtype=out_dtype)
+
+
+def _unscaled(value: tensor, scale: Any, form: str, packed_along_k: bool) -> tensor:
+    """The float32 values of a matrix whose last axis is K."""
+    if form == "e2m1":
+        packed = value if packed_along_k else shapes.trans(value)
+        codes = shapes.interleave(packed & 15, packed >> 4 & 15)
+        codes = convert(codes if packed_along_k else shapes.trans(codes), types.uint16)
+        # The code's bits, laid into a float16's sign and lowest exponent bits, give its value times 2^-14.
+        value = convert(reinterpreted((codes & 8) << 12 | (codes & 7) << 9, types.float16), types.float32) * 2.0**14
+    elif form in _FORMATS:
+        value = convert(reinterpreted(value, _FORMATS[form]), types.float32)
+    else:
+        raise ValueError(f"the format must be e2m1 or one of {', '.join(_FORMATS)}, not {form!r}")
+    if scale is None:
+        return value
+    if scale.shape[:-1] != value.shape[:-1] or value.shape[-1] % scale.shape[-1]:
+        raise ValueError(f"scales of shape {list(scale.shape)} do not fit a matrix of shape {list(value.shape)}")
+    if scale.dtype.is_int():
+        bits = ir.cast(ir.cast(scale.expr, ir.UINT8), ir.INT32)
+        pattern = ir.select(ir.equal(bits, 0), 1 << 22, ir.select(ir.equal(bits, 255), 0x7FC00000, bits << 23))
+        scale = from_expr(ir.bitcast(pattern, ir.FLOAT32), scale.shape)
+    factors, group = convert(scale, types.float32), value.shape[-1] // scale.shape[-1]
+    return value * tile.formula(factors, value.shape, lambda at: factors.at([*at[:-1], at[-1] // group]))

@@ -1,0 +1,30 @@
+"""Python's builtins that mean something of their own in a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from tegula.triton.frontend.ranges import Range
+from tegula.triton.frontend.tile import tensor
+from tegula.triton.language import basics, debugging, math
+
+
+def _also_of_tensors(python: Callable[..., Any], pairwise: Callable[..., tensor]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        values = args[0] if len(args) == 1 else args
+        if not any(isinstance(value, tensor) for value in values):
+            return python(*args, **kwargs)
+        return reduce(lambda a, b: pairwise(a, b, **kwargs), values)
+
+    return function
+
+
+BUILTINS: dict[str, Any] = {
+    "range": Range,
+    "print": debugging.device_print,
+    "min": _also_of_tensors(min, basics.minimum),
+    "max": _also_of_tensors(max, basics.maximum),
+    "abs": lambda x: math.abs(x) if isinstance(x, tensor) else abs(x),
+}

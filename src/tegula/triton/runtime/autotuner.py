@@ -1,0 +1,211 @@
+"""`@triton.autotune` and `@triton.heuristics`, over Tegula's one autotuner."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from tegula.errors import ArgumentError, CompileError
+from tegula.runtime import locate
+from tegula.runtime.arrays import is_torch
+from tegula.triton.errors import AutotunerError, as_triton_error
+from tegula.triton.frontend.structures import leaves
+from tegula.triton.runtime.jit import JITFunction, KernelInterface, TensorWrapper
+from tegula.triton.tools.tensor_descriptor import TensorDescriptor
+
+if TYPE_CHECKING:
+    from tegula.tuning import Trial
+
+Hook = Callable[..., object]
+
+
+@dataclass
+class Config:
+    """One candidate: values for constexpr parameters, and launch options. `pre_hook` runs before each launch."""
+
+    kwargs: dict[str, Any]
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    maxnreg: int | None = None
+    pre_hook: Hook | None = None
+
+    def all_kwargs(self) -> dict[str, Any]:
+        """The keywords that it adds to a launch."""
+        options = {name: getattr(self, name) for name in ("num_warps", "num_ctas", "num_stages", "maxnreg")}
+        return {**self.kwargs, **{name: value for name, value in options.items() if value is not None}}
+
+    def __hash__(self) -> int:
+        return hash((*self.all_kwargs().items(), self.pre_hook))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
+
+
+class Autotuner(KernelInterface):
+    """A kernel that picks its fastest config for each key. Every tensor that a trial writes is restored after it."""
+
+    def __init__(
+        self,
+        fn: KernelInterface,
+        arg_names: Sequence[str],
+        configs: Sequence[Config],
+        key: Sequence[str],
+        reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Hook | None = None,
+        post_hook: Hook | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = False,
+    ) -> None:
+        self.fn, self.arg_names, self.configs, self.keys = fn, list(arg_names), list(configs) or [Config({})], list(key)
+        self.reset_to_zero, self.pre_hook, self.post_hook = list(reset_to_zero or ()), pre_hook, post_hook
+        self._pruning, self._do_bench = prune_configs_by or {}, do_bench
+        self._durations = {"warmup": 25 if warmup is None else warmup, "rep": 100 if rep is None else rep}
+        self.cache: dict[tuple[Any, ...], Config] = {}
+        self.best_config: Config | None = None
+        self.configs_timings: dict[Config, float | None] = {}
+        self._kernel = _innermost(fn)
+        self.base_fn, self.__name__ = self._kernel.fn, self._kernel.__name__
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self.fn.run(*args, grid=grid, warmup=warmup, **self._configured(args, grid, kwargs))
+
+    def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
+        return self.fn.trial(*args, grid=grid, **self._configured(args, grid, kwargs))
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile every config."""
+        configs = self._pruned(dict(zip(self.arg_names, args, strict=False)), {**kwargs, "grid": grid})
+        return [self.fn.warmup(*args, grid=grid, **kwargs, **config.all_kwargs()) for config in configs]
+
+    def _configured(self, args: Sequence[Any], grid: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A launch's keywords, with those of the best config."""
+        config = self.configs[0]
+        if len(self.configs) > 1:
+            named = dict(zip(self.arg_names, args, strict=False), **kwargs)
+            dtypes = [value.dtype for value in named.values() if hasattr(value, "dtype")]
+            key = (*[named[name] for name in self.keys if name in named], *dtypes)
+            config = self.cache.get(key) or self.cache.setdefault(key, self._tune(key, args, grid, kwargs))
+        self.best_config = config
+        return self._with(config, args, kwargs)
+
+    def _with(self, config: Config, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if both := sorted(kwargs.keys() & config.kwargs.keys()):
+            raise ArgumentError(f"`{both[0]}` is chosen by the autotuner, so the launch must not give it too")
+        keywords = {**kwargs, **config.all_kwargs()}
+        if config.pre_hook:
+            config.pre_hook(dict(zip(self.arg_names, args, strict=False), **keywords))
+        return keywords
+
+    def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> list[Config]:
+        configs = self.configs
+        if prune := self._pruning.get("early_config_prune"):
+            configs = list(prune(configs, named, **kwargs))
+        if not configs:
+            raise AutotunerError(f"early_config_prune left {self.__name__} with no config")
+        if model := self._pruning.get("perf_model"):
+            most = self._pruning.get("top_k", 1.0)
+            most = max(int(len(self.configs) * most), 1) if isinstance(most, float) else most
+            configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:most]
+        return configs
+
+    def _tune(self, key: tuple[Any, ...], args: Sequence[Any], grid: Any, kwargs: dict[str, Any]) -> Config:
+        from tegula import tuning
+
+        named, start = dict(zip(self.arg_names, args, strict=False)), time.perf_counter()
+
+        def launch(config: Config) -> None:
+            keywords = self._with(config, args, kwargs)
+            self._before({**named, **keywords})
+            self.fn.run(*args, grid=grid, **keywords)
+            if self.post_hook:
+                self.post_hook({**named, **keywords}, exception=None)
+
+        def build(config: Config) -> Trial:
+            trial = self.fn.trial(*args, grid=grid, **self._with(config, args, kwargs))
+            hooked = config.pre_hook or self.pre_hook or self.post_hook or self.reset_to_zero
+            return replace(trial, call=lambda: launch(config)) if hooked else trial
+
+        bench = self._do_bench
+        try:
+            tuned = tuning.autotune(
+                self.__name__,
+                self._pruned(named, {**kwargs, "grid": grid}),
+                build,
+                source=self._kernel.src,
+                key=key,
+                place=locate(*map(_memory, leaves((*args, *kwargs.values())))),
+                describe=Config.all_kwargs,
+                bench=(lambda call: bench(call, quantiles=(0.5, 0.2, 0.8))) if bench else None,
+                warmup=self._durations["warmup"],
+                rep=self._durations["rep"],
+                persist=bench is None,
+            )
+        except CompileError as error:
+            raise as_triton_error(error) from error.__cause__
+        self.configs_timings = {outcome.config: outcome.milliseconds for outcome in tuned.outcomes}
+        self._before({**named, **kwargs, **tuned.config.all_kwargs()}, reset_only=True)
+        if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
+            print(f"Tuned {self.__name__} for {key} in {time.perf_counter() - start:.2f} s: {tuned.config}")
+        return tuned.config
+
+    def _before(self, named: dict[str, Any], **phase: bool) -> None:
+        if self.pre_hook:
+            self.pre_hook(named, **phase)
+            return
+        for name in self.reset_to_zero:
+            if (tensor := _memory(named[name])) is not None:
+                (tensor.data if is_torch(tensor) else tensor)[...] = 0
+
+
+def _memory(arg: Any) -> Any:
+    """The tensor behind an argument."""
+    return _memory(arg.base) if isinstance(arg, TensorWrapper | TensorDescriptor) else arg
+
+
+def _innermost(kernel: Any) -> JITFunction:
+    if not isinstance(kernel, KernelInterface):
+        raise TypeError(f"@triton.jit must come first, below this decorator; found {kernel!r}")
+    return kernel if isinstance(kernel, JITFunction) else _innermost(kernel.fn)
+
+
+class Heuristics(KernelInterface):
+    """A kernel some of whose arguments are worked out from the others."""
+
+    def __init__(self, fn: KernelInterface, arg_names: Sequence[str], values: Mapping[str, Hook]) -> None:
+        self.fn, self.arg_names, self.values = fn, list(arg_names), values
+        self.__name__ = _innermost(fn).__name__
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self.fn.run(*args, grid=grid, warmup=warmup, **self._completed(args, kwargs))
+
+    def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
+        return self.fn.trial(*args, grid=grid, **self._completed(args, kwargs))
+
+    def _completed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        for name, heuristic in self.values.items():
+            kwargs[name] = named[name] = heuristic(named)
+        return kwargs
+
+
+def autotune(configs: Sequence[Config], key: Sequence[str], *args: Any, **settings: Any) -> Callable[[Any], Autotuner]:
+    """Time a kernel's configs whenever the arguments named in `key` have new values, and use the fastest.
+
+    The other settings are those of `Autotuner`.
+    """
+    positional = dict(zip(("prune_configs_by", "reset_to_zero", "restore_value"), args, strict=False))
+    return lambda fn: Autotuner(fn, _innermost(fn).arg_names, configs, key, **positional, **settings)
+
+
+def heuristics(values: Mapping[str, Hook]) -> Callable[[Any], Heuristics]:
+    """Compute some of a kernel's arguments, each by a function of a dict of the others."""
+    return lambda fn: Heuristics(fn, _innermost(fn).arg_names, values)

@@ -1,0 +1,233 @@
+"""`@triton.jit`: a function that is specialized and compiled when it is launched."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tegula.errors import ArgumentError
+from tegula.triton import dialect
+from tegula.triton.compiler.compiler import CompiledKernel
+from tegula.triton.errors import UnsupportedLanguageConstruct
+from tegula.triton.frontend import types
+from tegula.triton.frontend.parameters import Kind
+from tegula.triton.frontend.program import LaunchOptions, trace_kernel
+from tegula.triton.frontend.source import Source
+from tegula.triton.frontend.statements import inline
+from tegula.triton.frontend.structures import leaves
+from tegula.triton.frontend.trace import is_tracing
+from tegula.triton.runtime.arguments import KernelParam, annotation_word, generate_binder
+
+if TYPE_CHECKING:
+    from tegula.tuning import Trial
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_OPTIONS = frozenset(field.name for field in fields(LaunchOptions))
+
+
+@dataclass(frozen=True)
+class TensorWrapper:
+    """A tensor whose memory a kernel sees as another element type."""
+
+    base: Any
+    dtype: Any
+
+    def data_ptr(self) -> int:
+        return int(self.base.data_ptr())
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("data", "device", "element_size", "is_cuda", "numel", "shape", "stride"):
+            raise AttributeError(f"a TensorWrapper has no attribute {name!r}")
+        return getattr(self.base, name)
+
+    def cpu(self) -> TensorWrapper:
+        return TensorWrapper(self.base.cpu(), self.dtype)
+
+    def clone(self) -> TensorWrapper:
+        return TensorWrapper(self.base.clone(), self.dtype)
+
+    def to(self, device: Any) -> TensorWrapper:
+        return TensorWrapper(self.base.to(device), self.dtype)
+
+
+def reinterpret(tensor: Any, dtype: Any) -> Any:
+    """Let a kernel see a tensor's memory as another element type."""
+    base = tensor.base if isinstance(tensor, TensorWrapper) else tensor
+    if not hasattr(base, "data_ptr"):
+        raise TypeError(f"cannot reinterpret a {type(tensor).__name__}")
+    return base if base.dtype == dtype else TensorWrapper(base, dtype)
+
+
+@dataclass(frozen=True)
+class MockTensor:
+    """Stands for an aligned tensor of some dtype, in `warmup`."""
+
+    dtype: Any
+
+    @staticmethod
+    def wrap_dtype(arg: Any) -> Any:
+        return MockTensor(arg) if type(arg).__name__ == "dtype" and type(arg).__module__ == "torch" else arg
+
+    @staticmethod
+    def data_ptr() -> int:
+        return 0
+
+
+class KernelInterface(ABC):
+    """Something that `kernel[grid](*args)` launches."""
+
+    arg_names: list[str]
+    fn: Any
+    """What it wraps."""
+
+    @abstractmethod
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        """Launch, or with `warmup` only compile."""
+
+    @abstractmethod
+    def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
+        """What a launch would run, for the autotuner to compile and time."""
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        """Compile without launching. A `torch.dtype` may stand for a tensor."""
+        return self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def __class_getitem__(cls, _: object) -> type[KernelInterface]:
+        return cls
+
+
+class JITFunction(KernelInterface):
+    """A kernel, or a function that kernels call. Its text is `src`, which may be replaced."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        version: object = None,
+        do_not_specialize: Collection[int | str] | None = None,
+        do_not_specialize_on_alignment: Collection[int | str] | None = None,
+        debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[..., str] | None = None,
+        launch_metadata: Callable[..., Any] | None = None,
+    ) -> None:
+        if not inspect.isfunction(fn):
+            raise TypeError(f"triton.jit takes a function, not {fn!r}")
+        self.fn, self.debug, self.dialect, self._source = fn, debug, dialect.chosen(), Source(fn)
+        self.__name__, self.__qualname__, self.__doc__ = fn.__name__, fn.__qualname__, fn.__doc__
+        self.__module__, self.__globals__, self.signature = fn.__module__, fn.__globals__, self._source.signature
+        self.arg_names = list(self.signature.parameters)
+        exact, aligned = set(do_not_specialize or ()), set(do_not_specialize_on_alignment or ())
+        self.params = [
+            KernelParam(
+                n, name, p.default, annotation_word(p.annotation), bool({n, name} & exact), bool({n, name} & aligned)
+            )
+            for n, (name, p) in enumerate(self.signature.parameters.items())
+        ]
+        self.constexprs = [param.num for param in self.params if param.is_constexpr]
+        self._by_key: dict[Hashable, CompiledKernel] = {}
+        self._by_kinds: dict[Hashable, CompiledKernel] = {}
+
+    def __repr__(self) -> str:
+        return f"JITFunction({self.fn.__module__}:{self.fn.__qualname__})"
+
+    @property
+    def src(self) -> str:
+        return self._source.text
+
+    @src.setter
+    def src(self, text: str) -> None:
+        self._source.text = text
+
+    def _unsafe_update_src(self, text: str) -> None:
+        self.src = text
+
+    @property
+    def cache_key(self) -> str:
+        """A digest of the function's own text."""
+        return hashlib.sha256(self.src.encode()).hexdigest()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            raise RuntimeError(
+                f"{self.__name__} can only be called from a kernel; launch it as {self.__name__}[grid](...)"
+            )
+        return inline(self._source, args, kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
+        return functools.partial(self._launch, grid)
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if not warmup:
+            return self._launch(grid, *args, **kwargs)
+        kernel: CompiledKernel = self._bind(None, *args, **kwargs)[0]
+        kernel._init_handles()
+        return kernel
+
+    def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
+        from tegula.tuning import Trial
+
+        kernel, sizes, values = self._bind(grid, *args, **kwargs)
+        return Trial(kernel.launcher, kernel.arguments(sizes, *values))
+
+    @functools.cached_property
+    def _launch(self) -> Callable[..., CompiledKernel]:
+        return self._binder(launches=True)
+
+    @functools.cached_property
+    def _bind(self) -> Callable[..., tuple[CompiledKernel, Any, tuple[Any, ...]]]:
+        return self._binder(launches=False)
+
+    def _binder(self, launches: bool) -> Callable[..., Any]:
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self.signature.parameters.values()):
+            raise UnsupportedLanguageConstruct(
+                "a kernel cannot take *args or **kwargs", self._source.loc, "pass a tuple"
+            )
+        return generate_binder(self.__name__, self.params, self.dialect, self._by_key, self._specialize, launches)
+
+    def _specialize(self, key: Hashable, args: Sequence[Any], options: dict[str, Any]) -> CompiledKernel:
+        """The kernel for arguments whose quick key is new or out of date. Several keys may lead to one kernel."""
+        kinds = tuple(param.kind(arg, self.dialect) for param, arg in zip(self.params, args, strict=True))
+        exact = kinds, self._options(options)
+        if (kernel := self._by_kinds.get(exact)) is None or not kernel.is_current():
+            kernel = self._by_kinds[exact] = self.build(kinds, options)
+            if not any(isinstance(leaf, MockTensor) for leaf in leaves(tuple(args))):
+                kernel.describe_for(args)
+        self._by_key[key] = kernel
+        return kernel
+
+    def _options(self, given: Mapping[str, Any]) -> LaunchOptions:
+        if unknown := sorted(given.keys() - _OPTIONS):
+            raise ArgumentError(f"{self.__name__} has no parameter `{unknown[0]}`, and a launch has no such option")
+        options = {name: types.unwrap(value) for name, value in given.items() if value is not None}
+        return LaunchOptions(**{"debug": self.debug, **options})
+
+    def build(self, kinds: Sequence[Kind], options: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
+        """Translate the kernel for some kinds of argument. Machine code is made when it is first needed."""
+        chosen = self._options(options)
+        opaque = [
+            param.name for param in self.params if param.do_not_specialize or param.do_not_specialize_on_alignment
+        ]
+        traced = trace_kernel(self._source, dict(zip(self.arg_names, kinds, strict=True)), chosen, self.dialect, opaque)
+        return CompiledKernel(traced, kinds, chosen, target)
+
+
+def jit(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:
+    """Make a function a kernel, which `kernel[grid](*args)` launches and other kernels may call.
+
+    `do_not_specialize` names parameters on whose values no compiled code should depend, and `debug` turns on
+    `tl.device_assert`. `noinline`, `repr` and `launch_metadata` are ignored.
+    """
+    return functools.partial(JITFunction, **settings) if fn is None else JITFunction(fn, **settings)
+
+
+def constexpr_function(fn: _F) -> _F:
+    """Mark a Python function that kernels call while compiling. Any function will do here, so it is left as it is."""
+    return fn

@@ -1,0 +1,36 @@
+"""Tensor descriptors that are made on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class TensorDescriptor:
+    """An argument that a kernel reads and writes in blocks, with `desc.load(offsets)` and `desc.store`.
+
+    Rows need no particular alignment: where the copy engine cannot serve them, plain loads do.
+    """
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    padding: str = "zero"
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.shape) == len(self.strides) == len(self.block_shape):
+            raise ValueError(
+                f"shape, strides and block_shape must have one length: {self.shape}, {self.strides}, {self.block_shape}"
+            )
+        if self.strides[-1] != 1:
+            raise ValueError(f"the last stride must be 1, not {self.strides[-1]}")
+        if self.padding not in ("zero", "nan"):
+            raise ValueError(f"padding must be 'zero' or 'nan', not {self.padding!r}")
+
+    @staticmethod
+    def from_tensor(tensor: Any, block_shape: Sequence[int], padding: str = "zero") -> TensorDescriptor:
+        """A descriptor of a whole PyTorch tensor."""
+        return TensorDescriptor(tensor, tensor.shape, tensor.stride(), block_shape, padding)
