@@ -21,17 +21,17 @@
 #define TG_INFINITY __builtin_inff()
 #define TG_NAN __builtin_nanf("")
 
-//: ${name} ${name}f
+//: ${name}${f}
+//| f T = - double | f float
 //| name = fabs | sqrt | cbrt | floor | ceil | trunc | round | rint | exp | exp2 | exp10 | expm1 | log | log2 | log10
 //| name = log1p | logb | erf | erfc | lgamma | tgamma | sin | cos | tan | asin | acos | atan | sinh | cosh | tanh
 //| name = asinh | acosh | atanh | j0 | j1 | y0 | y1
-TG_EXTERN double ${name}(double);
-TG_EXTERN float ${name}f(float);
+TG_EXTERN ${T} ${name}${f}(${T});
 
-//: ${name} ${name}f
+//: ${name}${f}
+//| f T = - double | f float
 //| name = fmod | remainder | copysign | nextafter | fdim | pow | atan2 | hypot
-TG_EXTERN double ${name}(double, double);
-TG_EXTERN float ${name}f(float, float);
+TG_EXTERN ${T} ${name}${f}(${T}, ${T});
 
 //: fma fmaf
 TG_EXTERN double fma(double, double, double);
