@@ -6,11 +6,10 @@ Back ends are imported where they are used, since a process that finds its kerne
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tegula import ir
 from tegula.errors import CompileError, InternalError, Loc
@@ -18,6 +17,7 @@ from tegula.passes.context import Context, Guard, Options, Remark, Witness
 from tegula.targets import GPUS, SM_90, Gpu
 from tegula.toolchain import host, nvrtc
 
+_T = TypeVar("_T")
 Kind = Literal["cuda", "emulator", "cpu"]
 _KINDS: dict[str, Kind] = {"cuda": "cuda", "emulator": "emulator", "cpu": "cpu"}
 
@@ -115,16 +115,14 @@ def host_vars(program: ir.Program) -> list[ir.Var]:
 def compile_program(program: ir.Program, target: Target, options: Options, witness: Witness | None = None) -> Variant:
     """Compile for one launch or, without a witness, for the launches that allow every fast path."""
     contexts = _contexts(program, options, witness)
-    with _users_view():
-        kernels = tuple(_compile(kernel, target, context) for kernel, context in contexts)
+    kernels = _for_the_user(lambda: tuple(_compile(kernel, target, context) for kernel, context in contexts))
     return Variant({guard: answer for _, context in contexts for guard, answer in context.guards.items()}, kernels)
 
 
 def source(program: ir.Program, target: str, options: Options | None = None) -> str:
     """The program as CUDA C++, or as C for the target "cpu". This needs no compiler and no GPU."""
-    with _users_view():
-        contexts = _contexts(program, options or Options(), None)
-        return "\n".join(_print(*_lower(kernel, Target.parse(target), context)) for kernel, context in contexts)
+    contexts, where = _contexts(program, options or Options(), None), Target.parse(target)
+    return _for_the_user(lambda: "\n".join(_print(*_lower(kernel, where, context)) for kernel, context in contexts))
 
 
 def _contexts(program: ir.Program, options: Options, witness: Witness | None) -> list[tuple[ir.Kernel, Context]]:
@@ -134,11 +132,10 @@ def _contexts(program: ir.Program, options: Options, witness: Witness | None) ->
     return [(kernel, Context(options, known, program.unspecialized, witness)) for kernel in program.kernels]
 
 
-@contextmanager
-def _users_view() -> Iterator[None]:
+def _for_the_user(work: Callable[[], _T]) -> _T:
     """A mistake in a kernel is the user's to see, and the compiler's frames are not."""
     try:
-        yield
+        return work()
     except CompileError as error:
         if os.environ.get("TEGULA_DEBUG") == "1":
             raise
@@ -155,7 +152,7 @@ def _lower(kernel: ir.Kernel, target: Target, context: Context) -> tuple[ir.Kern
             verify(kernel)
         return kernel
 
-    kernel = passes.optimize(checked(kernel), context)
+    kernel = passes.optimize(checked(kernel), context, all_regions=target.kind == "cpu")
     if target.kind == "cpu":
         from tegula import cpu
 

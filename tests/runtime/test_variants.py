@@ -39,7 +39,7 @@ def asking(programs, monkeypatch):
         a, b = (ir.tensor(name, ir.FLOAT32, [ir.UNBOUNDED]) for name in "ab")
         return programs.report([a, b, ir.Var("n")], [0, 0])
 
-    def optimize(kernel, context):
+    def optimize(kernel, context, **_):
         program = made[-1]
         (a, b, n), (out,) = program.params, program.allocated
         answers = context.assume_multiple(n, 16), context.assume_disjoint(a, b)
@@ -115,7 +115,7 @@ def test_a_damaged_binary_is_rebuilt(compiles, programs, tmp_path):
 
 
 def test_an_interrupted_compile_leaves_nothing_behind(compiles, programs, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     launcher, x = Launcher(programs.scale(allocate=True)), np.ones(1, np.float32)
@@ -126,7 +126,7 @@ def test_an_interrupted_compile_leaves_nothing_behind(compiles, programs, monkey
 
 
 def test_a_compile_error_does_not_show_the_passes_frames(compiles, programs, monkeypatch):
-    def deep_in_a_pass(kernel, context):
+    def deep_in_a_pass(kernel, context, **_):
         raise CompileError("no", kernel.loc)
 
     monkeypatch.setattr(passes, "optimize", deep_in_a_pass)

@@ -54,7 +54,8 @@ def sweep(steps, x=None, key="key", problems=None, **options):
 
 
 def test_the_fastest_wins_and_is_remembered_by_key():
-    assert (first := sweep([3, 1, 2])).step == 1
+    first = sweep([3, 1, 2])
+    assert first.step == 1
     assert [outcome.milliseconds for outcome in first.outcomes] == [3, 1, 2]
     assert sweep([3, 1, 2]).built == []
     assert sweep([3, 2]).step == 2
@@ -128,7 +129,8 @@ def test_the_emulator_takes_the_first_that_fits():
 
 def test_results_can_be_shipped(tmp_path, monkeypatch):
     sweep([2, 1])
-    assert export_results(path := tmp_path / "results.json") == 1
+    path = tmp_path / "results.json"
+    assert export_results(path) == 1
     store.clear()
     with monkeypatch.context() as patch:
         patch.setenv("TEGULA_TUNING", str(path))

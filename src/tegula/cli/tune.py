@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="as for `tegula run`")
     parser.add_argument("--afresh", action="store_true", help="time every config again")
     parser.add_argument(
-        "--ray", metavar="ADDRESS", help="spread the trials over a Ray cluster: auto, local or host:port"
+        "--ray", metavar="ADDRESS", help="spread the trials over a running Ray cluster: auto or host:port"
     )
     parser.add_argument("--import", dest="imports", metavar="FILE", action="append", help="take results in first")
     parser.add_argument("--export", metavar="FILE", help="write all stored results here at the end")

@@ -65,6 +65,10 @@ class Binder:
         """By the variable of their address."""
         self._bound = {ir.MULTIPROCESSORS}
 
+    def read_address(self, buffer: ir.Buffer, local: str) -> None:
+        """Each argument's must be read before `bind_arguments`."""
+        self.script.line(f"{self.script.names[address_var(buffer)]} = {local}.data_ptr()")
+
     def bind_arguments(self, packings: Sequence[int | None], need_memory: bool) -> None:
         """A packing of None stands for a scalar, or for a tensor that the kernels do not use and that is left out."""
         absent: set[ir.Var] = set()
@@ -74,7 +78,7 @@ class Binder:
             elif packing is None:
                 absent |= param.vars
             else:
-                self._address(Tensor(param, f"a{place}", packing), need_memory)
+                self._hold(Tensor(param, f"a{place}", packing), need_memory)
         self._match([tensor for tensor in self.tensors.values() if not is_bare(tensor.buffer)])
         for var in absent - self._bound:
             self.script.line(f"{self.script.names[var]} = {max(var.range.low, 0)}")
@@ -100,7 +104,8 @@ class Binder:
                 extents[-1] = f"({extents[-1]} + 1) // 2"
             dtype = script.constant("dtype", library_type(storage_type(buffer.dtype)))
             script.line(f"{tensor.local} = {like}.new_empty({listing(extents)}, dtype={dtype})")
-            self._address(tensor, need_memory=False)
+            self.read_address(buffer, tensor.local)
+            self._hold(tensor, need_memory=False)
             if not tensor.dense:
                 self._match([tensor])
 
@@ -130,9 +135,8 @@ class Binder:
             raise refusal(self.program, var, f"must be {_allowed(var)}, but is {number}")
         return bool(number) if var.dtype is ir.BOOL else int(number)
 
-    def _address(self, tensor: Tensor, need_memory: bool) -> None:
+    def _hold(self, tensor: Tensor, need_memory: bool) -> None:
         var = address_var(tensor.buffer)
-        self.script.line(f"{self.script.names[var]} = {tensor.local}.data_ptr()")
         if need_memory:
             empty = f"not {self.script.names[var]} and {self.script.constant('has_elements', _has_elements)}"
             complaint = partial(refusal, self.program, tensor.buffer, "has elements but no memory")
@@ -183,9 +187,8 @@ class Binder:
             return False
         _, _, tensor, var, solution, extent = min(solved, key=lambda found: found[:2])
         if extent is not None:  # the stride of an axis of one element says nothing, so a longer axis goes first
-            for *_, other, value, length in solved:
-                if other is var and length != extent:
-                    solution = f"{value} if {length} > 1 else {solution}"
+            told = [(value, length) for *_, other, value, length in solved if other is var]
+            solution = "".join(f"{value} if {length} > 1 else " for value, length in told[:-1]) + told[-1][0]
         name = self.script.names[var]
         self.script.line(f"{name} = {solution}")
         self.script.refuse(f"not ({_within(var, name)})", partial(self._out_of_range, tensor, var), name, tensor.local)

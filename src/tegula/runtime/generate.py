@@ -80,22 +80,30 @@ def generate_results(program: ir.Program, form: Form) -> Run:
 
 def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run | None, running: bool) -> Binder:
     locals_ = [f"a{place}" for place in range(len(program.params))]
+    binder = Binder(script, program)
+
+    def read_addresses() -> None:
+        for param, local, dtype in zip(program.params, locals_, form.dtypes, strict=True):
+            if isinstance(param, ir.Buffer) and dtype is not None:
+                binder.read_address(param, local)
+
     if form.direct:
         like = next(local for local, dtype in zip(locals_, form.dtypes, strict=True) if dtype is not None)
         with script.block("try"):
             script.line(f"{listing(locals_)} = args")
-            script.line(f"usual = {' and '.join(_form_checks(script, program, form))}")
-        with script.block("except (AttributeError, ValueError)"):
+            with script.block(f"if usual := {' and '.join(_form_checks(script, program, form))}"):
+                read_addresses()
+        with script.block("except (AttributeError, RuntimeError, ValueError)"):
             script.line("usual = False")
         script.line(f"if not usual: return {script.constant('other_form', other_form)}(*args)")
     else:
         script.line(f"{listing([*locals_, like := 'like', 'stream'])} = args")
+        read_addresses()
     script.line(f"{script.names[ir.MULTIPROCESSORS]} = {calls.multiprocessors(form.place)}")
     packings = [
         None if isinstance(param, ir.Var) or dtype is None else 1 if is_bare(param) else packing(param.dtype, dtype)
         for param, dtype in zip(program.params, form.dtypes, strict=True)
     ]
-    binder = Binder(script, program)
     binder.bind_arguments(packings, need_memory=running)
     binder.allocate(like, torch_type if form.direct else str)
     return binder

@@ -33,16 +33,15 @@ class _Job:
     deadline: float
 
 
-def connect(address: str) -> Any:
-    """The module `ray`, joined to a cluster: "auto", an address, or "local" for a new one on this machine."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+def _connect(address: str) -> Any:
+    """The module `ray`, joined to a running cluster at an address or "auto", unless it has joined one already."""
     try:
         ray = importlib.import_module("ray")
     except ImportError:
         raise ToolchainError("tuning on a cluster needs Ray: install it with `pip install 'tegula[ray]'`") from None
     if not ray.is_initialized():
         try:
-            ray.init(address=address, **({"include_dashboard": False} if address == "local" else {}))
+            ray.init(address=address)
         except ConnectionError as error:
             raise ToolchainError(f"cannot join the Ray cluster at {address}: {error}") from None
     return ray
@@ -52,7 +51,7 @@ def time_trials(
     address: str, trials: Mapping[int, Trial], place: Place, warmup: float, rep: float
 ) -> Iterator[tuple[int, float | Exception]]:
     """Give each trial's milliseconds, or its error, as it ends. A worker that fails, dies or hangs is replaced."""
-    ray, limit = connect(address), float(os.environ.get(TIMEOUT) or _DEFAULT_SECONDS)
+    ray, limit = _connect(address), float(os.environ.get(TIMEOUT) or _DEFAULT_SECONDS)
     needs, slots = _resources(ray, place)
     spawn = ray.remote(**needs)(_Worker).remote
     target = f"cuda:sm_{place.target.gpu.capability}" if place.target.gpu else "cpu"
