@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.cuda.barriers import place_barriers
+from tegula.cuda.collectives import expand_collectives
 from tegula.cuda.copies import expand_copies
 from tegula.cuda.groups import scope_threads
 from tegula.cuda.inference import infer_layouts
@@ -37,7 +38,7 @@ def _first_that_fits(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel
     for schedule in schedules(kernel, gpu, context):
         remarks = len(context.remarks)
         try:
-            return plan_shared(expand_copies(schedule(), context), gpu, context)
+            return plan_shared(expand_collectives(expand_copies(schedule(), context)), gpu, context)
         except ResourceError as error:
             refusal = error
             del context.remarks[remarks:]

@@ -1,0 +1,216 @@
+"""Placing barriers: as late as can be, and only between accesses that different threads may make to the same bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from tegula import ir
+from tegula.cuda.groups import Group, side_by_side
+from tegula.cuda.hazards import Background, Hazards, Touch, own_touches, synchronizes_itself, touches
+from tegula.passes.context import Context
+
+_BLOCK_WIDE = frozenset(
+    {"sync_threads", "sync_threads_and", "sync_threads_or", "sync_threads_count", "cluster_sync", "grid_sync"}
+)
+
+
+def place_barriers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Make statements take effect in program order. Expects loops to be laid out and shared memory to be planned."""
+    placer = _Placer(kernel)
+    body = placer.block(kernel.body, Group(0, kernel.threads)).stmts
+    return replace(kernel, body=_fence_asynchronous_readers(tuple(body), placer.background))
+
+
+@dataclass
+class _Stretch:
+    """Some statements with their barriers placed, and the accesses that those barriers leave exposed."""
+
+    stmts: list[ir.Stmt] = field(default_factory=list)
+    head: list[Touch] = field(default_factory=list)
+    """What may happen before the first barrier."""
+    tail: list[Touch] = field(default_factory=list)
+    """What may happen after the last."""
+    is_open: bool = True
+    """Whether some path through it meets no barrier."""
+    jumps: list[Touch] = field(default_factory=list)
+    """The tails at its `Break` and `Continue` statements."""
+    may_jump: bool = False
+    """Whether it may reach one of those before any barrier."""
+
+
+class _Placer:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.hazards, self.background = Hazards(kernel), Background(kernel.body)
+        self.written = ir.effects(*kernel.body).writes
+        self.orders = any(isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" for stmt in ir.walk(kernel.body))
+
+    def matters(self, found: Iterable[Touch]) -> list[Touch]:
+        return [t for t in found if self.orders or t.buffer.root in self.written or t.buffer.scope is ir.Scope.SHARED]
+
+    def clash(self, earlier: list[Touch], later: list[Touch]) -> bool:
+        return any(self.hazards.between(a, b) for b in later for a in reversed(earlier))
+
+    def block(self, block: ir.Block, group: Group) -> _Stretch:
+        return _leaving(self.joined(self.pieces(block, group)), block)
+
+    def pieces(self, block: ir.Block, group: Group) -> list[_Stretch]:
+        pieces = []
+        for run in side_by_side(block):
+            parts = [self.statement(stmt, group) for stmt in run]
+            pieces += [_either(run, parts)] if len(run) > 1 and any(map(synchronizes_itself, run)) else parts
+        return _spaced(pieces, self)
+
+    def joined(self, pieces: list[_Stretch]) -> _Stretch:
+        whole = _Stretch()
+        for piece in pieces:
+            whole.stmts += piece.stmts
+            whole.head += piece.head if whole.is_open else []
+            whole.jumps += piece.jumps + (whole.tail if piece.may_jump else [])
+            whole.may_jump |= whole.is_open and piece.may_jump
+            whole.tail = whole.tail + piece.tail if piece.is_open else piece.tail
+            whole.is_open &= piece.is_open
+        return whole
+
+    def statement(self, stmt: ir.Stmt, group: Group) -> _Stretch:
+        match stmt:
+            case ir.Barrier() | ir.InitBarriers():
+                return _Stretch([stmt], is_open=False)
+            case ir.Call(name) if name in _BLOCK_WIDE:
+                return _Stretch([stmt], is_open=False)
+            case ir.Call("barrier_sync", (_, ir.Const(group.count))):
+                return _Stretch([stmt], is_open=False)
+            case ir.Break() | ir.Continue():
+                return _Stretch([stmt], may_jump=True)
+            case ir.Threads():
+                return self.scope(stmt, group)
+            case ir.If() | ir.For() | ir.While() if not self.hazards.divergence.splits(stmt):
+                header = self.matters(own_touches(stmt, group))
+                return self.branch(stmt, group, header) if isinstance(stmt, ir.If) else self.loop(stmt, group, header)
+        found = self.matters(touches(stmt, group))
+        if isinstance(stmt, ir.If | ir.For | ir.While):
+            bound = frozenset(var for inner in ir.walk([stmt]) for var in ir.bound_by(inner))
+            choreographed = stmt if synchronizes_itself(stmt) else None
+            found = [replace(touch, scope_left=bound, choreographed=choreographed) for touch in found]
+        done = [touch for inner in ir.walk([stmt]) for touch in self.background.completed_by(inner, group)]
+        lands_by_mbarrier = isinstance(stmt, ir.Copy) and stmt.barrier is not None
+        return _Stretch([stmt], found, done + ([] if lands_by_mbarrier else found))
+
+    def branch(self, stmt: ir.If, group: Group, header: list[Touch]) -> _Stretch:
+        test = [_Stretch([], header, header)]
+        sides = [
+            _leaving(self.joined(_spaced(test + self.pieces(block, group), self)), block) for block in ir.blocks(stmt)
+        ]
+        return _either([replace(stmt, then=tuple(sides[0].stmts), otherwise=tuple(sides[1].stmts))], sides)
+
+    def loop(self, stmt: ir.For | ir.While, group: Group, header: list[Touch]) -> _Stretch:
+        pieces = _spaced([_Stretch([], header, header), *self.pieces(stmt.body, group)], self)
+        trip = _leaving(self.joined(pieces), (stmt, *stmt.body))
+        if self.clash(trip.tail, header):
+            pieces.append(_barrier(stmt))
+        if self.clash(trip.jumps, header):
+            pieces = [replace(piece, stmts=list(_barriers_before_continue(piece.stmts))) for piece in pieces]
+        pieces = [pieces[0], *_spaced(pieces[1:], self, trip.tail + trip.jumps)]
+        trip = _leaving(self.joined(pieces), (stmt, *stmt.body))
+        runs = isinstance(stmt, ir.For) and stmt.start.range.high < stmt.stop.range.low and not trip.may_jump
+        tail = trip.tail + trip.jumps + header
+        return _Stretch([replace(stmt, body=tuple(trip.stmts))], trip.head, tail, trip.is_open or not runs)
+
+    def scope(self, stmt: ir.Threads, group: Group) -> _Stretch:
+        inner = group.inside(stmt)
+        body = self.block(stmt.body, inner)
+        placed = [replace(stmt, body=tuple(body.stmts))]
+        if inner == group:
+            return replace(body, stmts=[*placed])
+        completions = (t for s in ir.walk(stmt.body) for t in self.background.completed_by(s, inner))
+        everything = [replace(t, sealed=True) for t in (*self.matters(touches(stmt, group)), *completions)]
+        bound = frozenset(var for s in ir.walk(stmt.body) for var in ir.bound_by(s))
+        choreographed = stmt if synchronizes_itself(stmt) else None
+        head, tail = (
+            [replace(t, scope_left=bound, choreographed=choreographed or t.choreographed) for t in everything + exposed]
+            for exposed in (body.head, body.tail + body.jumps)
+        )
+        return _Stretch([*placed], head, tail, may_jump=body.may_jump)
+
+
+def _barrier(before: ir.Stmt) -> _Stretch:
+    return _Stretch([ir.Barrier(loc=before.loc)], is_open=False)
+
+
+def _spaced(pieces: list[_Stretch], placer: _Placer, pending: list[Touch] | None = None) -> list[_Stretch]:
+    """Put a barrier before each piece that clashes with what is pending. If that is given, only with that."""
+    result, waiting = [], list(pending or ())
+    for piece in pieces:
+        if placer.clash(waiting, piece.head):
+            result.append(_barrier(piece.stmts[0]))
+            waiting = []
+        result.append(piece)
+        own = piece.tail if pending is None else []
+        waiting = waiting + own if piece.is_open else own
+    return result
+
+
+def _either(stmts: list[ir.Stmt], sides: list[_Stretch]) -> _Stretch:
+    return _Stretch(
+        stmts,
+        [touch for side in sides for touch in side.head],
+        [touch for side in sides for touch in side.tail],
+        any(side.is_open for side in sides),
+        [touch for side in sides for touch in side.jumps],
+        any(side.may_jump for side in sides),
+    )
+
+
+def _leaving(stretch: _Stretch, binders: ir.Block) -> _Stretch:
+    """Outside a block, or on its next trip, the variables that it binds say nothing."""
+    bound = frozenset(var for stmt in binders if not isinstance(stmt, ir.Parallel) for var in ir.bound_by(stmt))
+    if not bound:
+        return stretch
+    head, tail, jumps = (
+        [replace(touch, scope_left=touch.scope_left | bound) for touch in found]
+        for found in (stretch.head, stretch.tail, stretch.jumps)
+    )
+    return replace(stretch, head=head, tail=tail, jumps=jumps)
+
+
+def _barriers_before_continue(block: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
+    for stmt in block:
+        if isinstance(stmt, ir.Continue):
+            yield ir.Barrier(loc=stmt.loc)
+        yield ir.map_blocks(stmt, _barriers_before_continue) if isinstance(stmt, ir.If) else stmt
+
+
+def _fence_asynchronous_readers(body: ir.Block, background: Background) -> ir.Block:
+    """The tensor cores and the copy engine see a thread's writes only if it fences them before it synchronizes."""
+    read = set(background.store_sources)
+    for stmt in ir.walk(body):
+        match stmt:
+            case ir.Matmul(a, b, unit="wgmma"):
+                read |= {side.buffer.root for side in (a, b) if side.buffer.scope is ir.Scope.SHARED}
+            case ir.Call("wgmma_descriptor", (ir.Address(buffer),)):
+                read.add(buffer.root)
+    read = {buffer for buffer in read if not buffer.managed}
+
+    def is_plain(stmt: ir.Stmt) -> bool:
+        ordering = ir.Call | ir.Extern | ir.Barrier | ir.InitBarriers | ir.Matmul | ir.Copy | ir.Break | ir.Continue
+        return isinstance(stmt, ir.Parallel) or not any(isinstance(inner, ordering) for inner in ir.walk([stmt]))
+
+    def leaves_writes(stmt: ir.Stmt) -> bool:
+        if isinstance(stmt, ir.Call) and stmt.name == "cp_async_wait":
+            return not read.isdisjoint(background.copy_targets)
+        writes = is_plain(stmt) or (isinstance(stmt, ir.Call) and stmt.name in ("move", "stmatrix"))
+        return writes and not read.isdisjoint(ir.effects(stmt).writes)
+
+    def visit(block: ir.Block) -> Iterator[ir.Stmt]:
+        writer = None
+        for stmt in block:
+            plain = is_plain(stmt)
+            if writer and not plain:
+                yield ir.Call("fence_proxy_async", loc=writer.loc)
+                writer = None
+            yield stmt if plain else ir.map_blocks(stmt, visit)
+            writer = stmt if leaves_writes(stmt) else writer
+        if writer:
+            yield ir.Call("fence_proxy_async", loc=writer.loc)
+
+    return tuple(visit(body)) if read else body

@@ -1,0 +1,283 @@
+"""What each statement does to shared and global memory, finely enough to tell which pairs need a barrier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from tegula import ir
+from tegula.cuda.groups import Divergence, Group
+from tegula.cuda.tables import can_tabulate, tabulate
+from tegula.cuda.vectors import in_memory
+from tegula.ir.simplify import linear_form, simplify
+from tegula.layout import FragmentLayout
+
+_READ_ONLY_CALLS = frozenset({"ldmatrix", "wgmma_descriptor", "tma_store"})
+_TO_FROM_CALLS = frozenset({"move", "load_global", "store_global", "cp_async", "stmatrix"})
+_BARRIER_ARGUMENT = {"tma_load": 2, "tma_load_multicast": 2, "cp_async_arrive": 0}
+
+
+@dataclass(frozen=True, eq=False)
+class Touch:
+    """One access, by some or all threads of a group."""
+
+    buffer: ir.Buffer
+    kind: Literal["read", "write", "update"]
+    """An update is an atomic of a kind whose order does not matter."""
+    group: Group
+    stmt: ir.Stmt
+    """The innermost statement that makes it."""
+    indices: tuple[ir.Expr, ...] | None = None
+    """Where it touches single elements."""
+    loop: ir.Parallel | None = None
+    """The tile op around. Without one, the threads each make their own access."""
+    scope_left: frozenset[ir.Var] = frozenset()
+    """Variables of the indices that may have other values by now."""
+    sealed: bool = False
+    """Whether a barrier of its own group lies between it and whatever it is compared with."""
+    choreographed: ir.Stmt | None = None
+    """The branch or scope around it, if that synchronizes with other threads by itself."""
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is thread-level code whose accesses differ from thread to thread."""
+        return self.loop is None and not isinstance(self.stmt, ir.TileOp)
+
+
+def mbarrier_of(stmt: ir.Stmt) -> ir.Buffer | None:
+    """The root of the mbarriers that a statement works on."""
+    place: ir.Expr | None = None
+    match stmt:
+        case ir.InitBarriers(barriers):
+            return barriers.root
+        case ir.Copy(barrier=barrier):
+            place = barrier
+        case ir.Call(name, args) if name.startswith("mbarrier") or name in _BARRIER_ARGUMENT:
+            place = args[_BARRIER_ARGUMENT.get(name, 0)]
+    return place.buffer.root if isinstance(place, ir.Address) else None
+
+
+def synchronizes_itself(stmt: ir.Stmt) -> bool:
+    """Whether threads in here wait for, or signal to, threads elsewhere. A block-wide barrier could deadlock them."""
+    return any(
+        isinstance(inner, ir.While)
+        or mbarrier_of(inner) is not None
+        or (isinstance(inner, ir.Call) and inner.name in ("barrier_sync", "barrier_arrive"))
+        for inner in ir.walk([stmt])
+    )
+
+
+def own_touches(stmt: ir.Stmt, group: Group, loop: ir.Parallel | None = None) -> Iterator[Touch]:
+    """The accesses of a statement without those of its blocks, and without those to mbarriers."""
+    effects = ir.own_effects(stmt) if ir.blocks(stmt) else ir.effects(stmt)
+    if not any(buffer.scope in (ir.Scope.SHARED, ir.Scope.GLOBAL) for buffer in effects.touches):
+        return
+    barriers = mbarrier_of(stmt)
+    for access in ir.accesses(stmt):
+        if in_memory(access) and access.buffer.root is not barriers:
+            element = isinstance(access, ir.Load) or isinstance(stmt, ir.Store | ir.Atomic)
+            yield Touch(access.buffer, _kind(stmt, access), group, stmt, access.args if element else None, loop)
+    if isinstance(stmt, ir.Copy) and stmt.staging:
+        yield Touch(stmt.staging, "write", group, stmt)
+
+
+def touches(stmt: ir.Stmt, group: Group, loop: ir.Parallel | None = None) -> Iterator[Touch]:
+    """The accesses of a statement and of everything inside it."""
+    yield from own_touches(stmt, group, loop)
+    for block in ir.blocks(stmt):
+        for inner in block:
+            yield from touches(inner, group.inside(stmt), stmt if isinstance(stmt, ir.Parallel) else loop)
+
+
+def _kind(stmt: ir.Stmt, access: ir.Access) -> Literal["read", "write", "update"]:
+    if isinstance(access, ir.Load):
+        return "read"
+    match stmt:
+        case ir.Atomic("load"):
+            return "read"
+        case ir.Atomic("add" | "min" | "max" | "and" | "or" | "xor", result=None):
+            return "update"
+        case ir.Copy(_, target):
+            return "write" if access is target.corner else "read"
+        case ir.Matmul(c=c):
+            return "write" if access is c.corner else "read"
+        case ir.Call(name, args) if name in _READ_ONLY_CALLS or (name in _TO_FROM_CALLS and access is not args[0]):
+            return "read"
+    return "write"
+
+
+class Background:
+    """Asynchronous work: the statement that waits for it is when its accesses are known to be over."""
+
+    def __init__(self, body: ir.Block) -> None:
+        self.copy_targets: dict[ir.Buffer, None] = {}
+        self.store_sources: dict[ir.Buffer, None] = {}
+        for stmt in ir.walk(body):
+            match stmt:
+                case ir.Parallel(asynchronous=True):
+                    self.copy_targets |= dict.fromkeys(b for b in ir.effects(stmt).writes if b.scope is ir.Scope.SHARED)
+                case ir.Call("cp_async", (ir.Address(buffer), *_)):
+                    self.copy_targets[buffer.root] = None
+                case ir.Copy(source, mode="bulk") if source.buffer.scope is ir.Scope.SHARED:
+                    self.store_sources[source.buffer.root] = None
+                case ir.Call("tma_store", (_, ir.Address(buffer), *_)):
+                    self.store_sources[buffer.root] = None
+
+    def completed_by(self, stmt: ir.Stmt, group: Group) -> list[Touch]:
+        match stmt:
+            case ir.MatmulWait(finished=finished):
+                return [Touch(buffer, "read", group, stmt) for buffer in finished if buffer.scope is ir.Scope.SHARED]
+            case ir.Call("cp_async_wait"):
+                return [Touch(buffer, "write", group, stmt) for buffer in self.copy_targets]
+            case ir.Call("tma_store_wait"):
+                return [Touch(buffer, "read", group, stmt) for buffer in self.store_sources]
+        return []
+
+
+@dataclass(frozen=True)
+class _Owner:
+    """A rule that tells from an element's indices which thread made the access: equal rules mean the same thread."""
+
+    digits: frozenset[tuple[int, ir.Expr, int]]
+    """Each is an axis, a function of the thread's number, and the factor with which that shows in the index."""
+    offsets: frozenset[tuple[int, ir.Expr, int]]
+    """Terms of the indices, the same for all threads, that must be taken away first."""
+
+
+class Hazards:
+    """Decides whether two accesses need a barrier between them."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self._owners: dict[tuple[object, ...], _Owner | None] = {}
+
+    @cached_property
+    def divergence(self) -> Divergence:
+        return Divergence(self.kernel)
+
+    def between(self, a: Touch, b: Touch) -> bool:
+        if a.group == b.group and (a.sealed or b.sealed or a.group.count == 1):
+            return False
+        if a.choreographed and b.choreographed and a.choreographed is not b.choreographed:
+            if a.group != b.group or not isinstance(a.choreographed, ir.Threads):
+                return False
+        if _orders_memory(a, b) or _orders_memory(b, a):
+            return True
+        if a.kind == b.kind == "read":
+            return False
+        if a.buffer.root is not b.buffer.root:
+            return self._share_bytes(a.buffer.root, b.buffer.root)
+        if a.buffer.root.managed or a.buffer.managed or _users_concern(a, b):
+            return False
+        if isinstance(a.stmt, ir.Atomic) and isinstance(b.stmt, ir.Atomic) and a.kind == b.kind == "update":
+            if a.stmt.op == b.stmt.op:
+                return False
+        if a.buffer is not b.buffer or a.indices is None or b.indices is None:
+            return True
+        if any(
+            i.range.high < j.range.low or j.range.high < i.range.low for i, j in zip(a.indices, b.indices, strict=True)
+        ):
+            return False
+        owner = self._owner(a)
+        if owner is None or owner != self._owner(b):
+            return True
+        return any(not term.vars.isdisjoint(a.scope_left | b.scope_left) for _, term, _ in owner.offsets)
+
+    def _share_bytes(self, a: ir.Buffer, b: ir.Buffer) -> bool:
+        offsets = self.kernel.shared_offsets
+        return (
+            a in offsets and b in offsets and offsets[a] < offsets[b] + b.nbytes and offsets[b] < offsets[a] + a.nbytes
+        )
+
+    def _owner(self, touch: Touch) -> _Owner | None:
+        key = touch.indices, touch.loop, touch.group
+        if key not in self._owners:
+            self._owners[key] = self._find_owner(touch)
+        return self._owners[key]
+
+    def _find_owner(self, touch: Touch) -> _Owner | None:
+        assert touch.indices is not None
+        thread, indices, group = self.kernel.thread, touch.indices, touch.group
+        if touch.loop is not None:
+            layout = touch.loop.layout
+            if layout is None or touch.loop.asynchronous or (layout.copy_count > 1 and touch.kind == "read"):
+                return None
+            values = dict(zip(touch.loop.vars, _coordinates(layout, thread - group.first), strict=True))
+            indices = tuple(ir.substitute(index, values) for index in indices)
+        digits, offsets = set(), set()
+        for axis, index in enumerate(indices):
+            if thread in index.vars and (parts := self._separate(simplify(index))):
+                digits |= {(axis, term, factor) for term, factor in parts[0].items()}
+                offsets |= {(axis, term, factor) for term, factor in parts[1].items()}
+        threads = np.arange(group.first, group.stop)
+        if touch.loop is not None and touch.loop.layout is not None:
+            threads = threads[np.asarray(touch.loop.layout.copy_number(threads - group.first)) + threads * 0 == 0]
+        seen = {
+            tuple(row)
+            for row in np.array([threads * 0, *(tabulate(t, {thread: threads}) for _, t, _ in digits)]).T.tolist()
+        }
+        if len(seen) < len(threads):
+            return None
+        if len(threads) < group.count:  # only first copies write, and the rule says nothing of other threads
+            offsets.add((-1, ir.Const(hash(threads.tobytes()) % (1 << 62), ir.INT64), 0))
+        return _Owner(frozenset(digits), frozenset(offsets | {(-1, ir.Const(group.first), group.count)}))
+
+    def _separate(self, index: ir.Expr) -> tuple[dict[ir.Expr, int], dict[ir.Expr, int]] | None:
+        """The terms of an index that give away digits of the thread's number, and the offsets that hide them."""
+        thread, form = self.kernel.thread, linear_form(index)
+        own = {term: factor for term, factor in form.terms.items() if can_tabulate(term, {thread})}
+        if not own or any(factor < 0 or term.range.low < 0 for term, factor in own.items()):
+            return None
+        top = max(factor * (term.range.high + 1) for term, factor in own.items())
+        rest = {t: f for t, f in form.terms.items() if t not in own and f * t.range.multiple % top}
+        small = {t: f for t, f in rest.items() if f > 0 and t.range.low >= 0 and t.range.high * f < top}
+        offsets = {t: f for t, f in rest.items() if t not in small}
+        if any(term.reads_memory or self.divergence.varies(term) or _is_register(term) for term in offsets):
+            return None
+        for term, factor in own.items():
+            span = factor * (term.range.high + 1)
+            below = sum(t.range.high * f for t, f in (own | small).items() if t is not term and f % span)
+            if top % span or below + form.constant % span >= factor:
+                return None
+        return own, offsets
+
+
+_REGISTER = "register"
+
+
+def _is_register(term: ir.Expr) -> bool:
+    return any(var.name == _REGISTER for var in term.vars)
+
+
+def _coordinates(layout: FragmentLayout, thread: ir.Expr) -> Sequence[ir.Expr]:
+    coords = list(replace(layout, registers=()).element(thread, ir.ZERO))
+    for extent, axis, stride in layout.registers:
+        assert axis is not None
+        coords[axis] += ir.index_var(_REGISTER, extent) * stride
+    return coords
+
+
+def _orders_memory(atomic: Touch, other: Touch) -> bool:
+    """One thread's acquire or release speaks for the whole block only across a barrier."""
+    return (
+        isinstance(atomic.stmt, ir.Atomic)
+        and atomic.stmt.order != "relaxed"
+        and atomic.loop is not None
+        and all(extent == 1 for extent in atomic.loop.shape)
+        and other.buffer.scope is ir.Scope.GLOBAL
+        and not (other.loop and isinstance(other.stmt, ir.Atomic) and all(n == 1 for n in other.loop.shape))
+    )
+
+
+def _users_concern(a: Touch, b: Touch) -> bool:
+    """Whether thread-level code is expected to order these two itself, or no barrier could."""
+    if a.stmt is b.stmt and isinstance(a.stmt, ir.Copy) and a.buffer.scope is ir.Scope.GLOBAL:
+        return True
+    if not (a.is_private and b.is_private):
+        return False
+    calls = isinstance(a.stmt, ir.Call | ir.Extern) and a.indices is b.indices is None
+    return a.buffer.scope is ir.Scope.GLOBAL or (calls and (a.stmt is b.stmt or a.kind == b.kind))

@@ -1,0 +1,21 @@
+"""Layout inference: which thread holds each element of a fragment, and which runs each trip of a parallel loop.
+
+Layouts spread from anchors (products, and what the user laid out) and otherwise follow global memory. Inference never
+fails: an access that no layout serves is recomputed, or goes through shared memory.
+"""
+
+from __future__ import annotations
+
+from tegula import ir
+from tegula.cuda.inference.apply import apply_layouts
+from tegula.cuda.inference.homes import settle_homes
+from tegula.cuda.inference.sites import find_sites, fragment_work_as_loops
+from tegula.cuda.inference.solve import solve
+from tegula.passes.context import Context
+
+
+def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Lay out every fragment, and every parallel loop that touches one, so that all accesses are to own registers."""
+    kernel = settle_homes(fragment_work_as_loops(kernel), context)
+    sites = find_sites(kernel)
+    return apply_layouts(kernel, sites, solve(list(sites.values()), context), context)

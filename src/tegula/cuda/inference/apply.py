@@ -1,0 +1,169 @@
+"""Writing the chosen layouts into the kernel, with a way around each access that they do not serve."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tegula import ir
+from tegula.cuda.copies import copy_as_parallel
+from tegula.cuda.frame import fragment
+from tegula.cuda.groups import Group
+from tegula.cuda.inference.sites import Serial, Site, map_sites
+from tegula.cuda.ownership import Use, image, overwrites, preimage, serves
+from tegula.errors import Loc
+from tegula.layout import FragmentLayout, SharedLayout
+from tegula.passes.context import Context
+
+_SWIZZLE = 128
+
+
+def apply_layouts(
+    kernel: ir.Kernel,
+    sites: dict[tuple[ir.Stmt, Group], Site],
+    layouts: dict[ir.Buffer, FragmentLayout],
+    context: Context,
+) -> ir.Kernel:
+    """Afterwards every access to a fragment is served by the layouts of the fragment and of the loop around."""
+    plan = _Plan(layouts, context)
+    products = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul))
+    plan.find_makers(list(sites.values()), ir.effects(*products).writes)
+    results = {key: plan.serve(site) for key, site in sites.items()}
+
+    def rule(stmt: ir.Stmt, group: Group, _: Serial) -> list[ir.Stmt]:
+        site = sites.get((stmt, group))
+        return [stmt] if site is None else [*results[stmt, group], *plan.repeats[site]]
+
+    body = map_sites(kernel, rule).body
+    if plan.unrolled:
+        body = ir.transform(
+            body, lambda s: replace(s, unroll=True) if isinstance(s, ir.For) and s.var in plan.unrolled else s
+        )
+    laid = {buffer: replace(buffer, layout=layout) for buffer, layout in layouts.items() if buffer.layout != layout}
+    return replace(kernel, body=ir.replace_buffers(body, laid))
+
+
+def _copy(source: ir.Buffer, target: ir.Buffer, layout: FragmentLayout, loc: Loc) -> ir.Parallel:
+    return replace(copy_as_parallel(ir.Copy(source.region, target.region, loc=loc)), layout=layout)
+
+
+def _shared_twin(buffer: ir.Buffer, loc: Loc) -> ir.Buffer:
+    """Swizzled where it can be, since one side usually goes along its columns."""
+    twin = ir.allocate(f"{buffer.name}_exchange", buffer.dtype, buffer.extents, ir.Scope.SHARED, loc)
+    tiling, shape = SharedLayout(_SWIZZLE, buffer.dtype.bits), buffer.extents
+    fits = len(shape) >= 2 and shape[-2] % 8 == 0 and shape[-1] % tiling.panel_width == 0
+    return replace(twin, tiling=tiling) if fits else twin
+
+
+def _runs_once_only(loop: ir.Parallel) -> bool:
+    """Whether two threads that ran the same trip could come to different values."""
+    effects = ir.effects(loop)
+    written = {buffer for buffer in effects.writes if buffer.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED)}
+    may_alias = all(any(b.scope is ir.Scope.GLOBAL for b in side) for side in (written, effects.reads))
+    return bool(may_alias or written & effects.reads)
+
+
+class _Plan:
+    def __init__(self, layouts: dict[ir.Buffer, FragmentLayout], context: Context) -> None:
+        self.layouts, self.context = layouts, context
+        self.makers: dict[ir.Buffer, Site] = {}
+        """For a fragment that one loop computes without other fragments or effects, that loop."""
+        self.repeats: dict[Site, list[ir.Stmt]] = defaultdict(list)
+        self.unrolled: set[ir.Var] = set()
+
+    def find_makers(self, sites: list[Site], written_elsewhere: frozenset[ir.Buffer]) -> None:
+        writers: dict[ir.Buffer, list[Site]] = defaultdict(list)
+        for site in sites:
+            for buffer in ir.effects(site.stmt).writes - written_elsewhere:
+                writers[buffer].append(site)
+        for buffer, (site, *others) in writers.items():
+            alone = not others and len(site.uses) == 1 and ir.effects(site.stmt).writes == {buffer}
+            if alone and isinstance(site.stmt, ir.Parallel):
+                if all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in ir.walk(site.stmt.body)):
+                    self.makers[buffer] = site
+
+    def serve(self, site: Site) -> list[ir.Stmt]:
+        stmt, layout = site.stmt, site.layout
+        assert layout is not None
+        if isinstance(stmt, ir.Reduce | ir.Scan):
+            return self._with_operands_in(layout, stmt)
+        once = isinstance(stmt, ir.Parallel) and layout.copy_count > 1 and _runs_once_only(stmt)
+        unserved: dict[ir.Buffer, list[Use]] = defaultdict(list)
+        for use in site.uses:
+            if (once and use.writes) or not serves(layout, self.layouts[use.fragment], use):
+                unserved[use.fragment].append(use)
+        self.unrolled.update(var for use in site.uses if use.fragment not in unserved for var, _ in use.serial)
+
+        before: list[ir.Stmt] = []
+        after: list[ir.Stmt] = []
+        stand_ins: dict[ir.Buffer, ir.Buffer] = {}
+        for buffer, uses in unserved.items():
+            if again := self._recomputed(buffer, site):
+                stand_ins[buffer] = again
+                continue
+            stand_ins[buffer] = twin = _shared_twin(buffer, stmt.loc)
+            if not (isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer)):
+                before.append(_copy(buffer, twin, self.layouts[buffer], stmt.loc))
+            if buffer in ir.effects(stmt).writes:
+                after.append(_copy(twin, buffer, self.layouts[buffer], stmt.loc))
+            if not (once and all(use.writes for use in uses)):
+                self._remark(buffer, stmt.loc)
+        stmt = replace(stmt, layout=layout) if isinstance(stmt, ir.Parallel) else stmt
+        return [*before, *(ir.replace_buffers((stmt,), stand_ins) if stand_ins else (stmt,)), *after]
+
+    def _remark(self, buffer: ir.Buffer, loc: Loc) -> None:
+        text = f"{buffer.name} passes through shared memory: other threads hold the elements that this line needs"
+        self.context.remark(text, loc, missed=True)
+
+    def _recomputed(self, buffer: ir.Buffer, site: Site) -> ir.Buffer | None:
+        """A second fragment of the same values, laid out for the site, if making it again is cheap."""
+        maker = self.makers.get(buffer)
+        if maker is None or maker is site or site.layout is None or maker.group != site.group:
+            return None
+        uses = [use for use in site.uses if use.fragment is buffer]
+        if (ir.effects(maker.stmt).reads and not uses[0].free_axes) or not (held := image(site.layout, uses[0])):
+            return None
+        loop = preimage(held, maker.uses[0])
+        if not loop or not serves(loop, held, maker.uses[0]) or not all(serves(site.layout, held, u) for u in uses):
+            return None
+        if held.register_count > 2 * site.layout.register_count:
+            return None
+        assert isinstance(maker.stmt, ir.Parallel)
+        again = fragment(buffer.name, buffer.dtype, held)
+        self.repeats[maker] += ir.replace_buffers((replace(maker.stmt, layout=loop),), {buffer: again})
+        self.unrolled.update(var for use in (*uses, *maker.uses) for var, _ in use.serial)
+        return again
+
+    def _with_operands_in(self, layout: FragmentLayout, stmt: ir.Reduce | ir.Scan) -> list[ir.Stmt]:
+        def stand_in(buffer: ir.Buffer, wanted: FragmentLayout) -> ir.Buffer:
+            held = self.layouts[buffer]
+            if held.threads == wanted.threads and held.padded_shape == wanted.padded_shape:
+                return buffer
+            own = fragment(buffer.name, buffer.dtype, wanted)
+            self.layouts[own] = wanted
+            return own
+
+        result_layout = layout.reduced(stmt.axis) if isinstance(stmt, ir.Reduce) else layout
+        sources = tuple(stand_in(source, layout) for source in stmt.sources)
+        results = tuple(stand_in(result, result_layout) for result in stmt.results)
+        return [
+            *self._conversions(stmt.sources, sources, stmt.loc),
+            replace(stmt, sources=sources, results=results),
+            *self._conversions(results, stmt.results, stmt.loc),
+        ]
+
+    def _conversions(
+        self, sources: tuple[ir.Buffer, ...], targets: tuple[ir.Buffer, ...], loc: Loc
+    ) -> Iterator[ir.Stmt]:
+        for source, target in zip(sources, targets, strict=True):
+            if source is target:
+                continue
+            held, wanted = self.layouts[source], self.layouts[target]
+            direct = _copy(source, target, wanted, loc)
+            if serves(wanted, held, Use(source, direct.vars, False, direct.vars, direct.shape)):
+                yield direct
+            else:
+                twin = _shared_twin(source, loc)
+                self._remark(source, loc)
+                yield from (_copy(source, twin, held, loc), _copy(twin, target, wanted, loc))

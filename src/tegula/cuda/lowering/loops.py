@@ -1,0 +1,119 @@
+"""Parallel loops, and the vectorized loops of thread-level code, as loops over registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from tegula import ir
+from tegula.cuda.frame import Frame
+from tegula.cuda.lowering.nest import Nest
+from tegula.cuda.lowering.steps import Cutter, is_pair_conversion, on_first_copy, without_shared_bytes
+from tegula.cuda.lowering.wide import emit_steps
+from tegula.errors import InternalError
+from tegula.ir.simplify import simplify
+from tegula.layout import Digit, FragmentLayout
+from tegula.passes.cleanup import jumps
+from tegula.passes.facts import Facts
+from tegula.passes.rebind import substitute_everywhere
+
+_CHUNK_TRIPS = 64
+_CHUNK_ACCESSES = 8
+"""A thread loads for so many trips, or so many runs of them, before it uses any."""
+_MOST_UNROLLED_CHUNKS = 4
+
+
+def lower_parallel(frame: Frame, loop: ir.Parallel, facts: Facts) -> None:
+    """Each thread does the trips that the layout gives it."""
+    if (layout := loop.layout) is None or layout.thread_count != frame.group.count:
+        raise InternalError(f"{loop.loc}: a parallel loop has no layout over its {frame.group.count} threads")
+    padded = tuple(ir.index_var(var.name, extent) for var, extent in zip(loop.vars, layout.padded_shape, strict=True))
+    body = substitute_everywhere(loop.body, dict(zip(loop.vars, padded, strict=True)))
+    origin = dict(zip(padded, replace(layout, registers=()).element(frame.thread, ir.ZERO), strict=True))
+    nest = Nest(frame, padded, layout, origin, layout.registers)
+    first_copy = ir.equal(layout.copy_number(frame.thread), 0)
+    keeps_values = any(buffer.scope is ir.Scope.FRAGMENT for buffer in ir.effects(loop).writes)
+    with frame.b.when(ir.TRUE if keeps_values else first_copy):
+        _lower(nest, body, facts, first_copy if keeps_values else ir.TRUE, loop.asynchronous)
+
+
+def lower_vectorized(frame: Frame, loop: ir.For, facts: Facts) -> bool:
+    """Lower a loop of independent trips with wide accesses. False if its form does not allow that."""
+    trips = ir.cast(loop.stop - loop.start, ir.INT32)
+    count = simplify(trips).range
+    inner = list(ir.walk(loop.body))
+    if count.low != count.high or count.low < 2 or loop.step is not ir.Const(1, loop.step.dtype) or jumps(loop.body):
+        return False
+    if any(isinstance(stmt, ir.TileOp | ir.Threads | ir.Return) for stmt in inner):
+        return False
+    accesses = [access for stmt in inner for access in ir.accesses(stmt)]
+    written = ir.effects(loop).writes
+    if any(loop.var not in access.vars and access.buffer.root in written for access in accesses):
+        return False
+    lane = ir.index_var(loop.var.name, count.low)
+    body = substitute_everywhere(loop.body, {loop.var: loop.start + ir.cast(lane, loop.var.dtype)})
+    if _binds_a_buffer(body, (lane,)):
+        return False
+    layout = FragmentLayout((count.low,), (), (Digit(count.low, 0, 1),))
+    chunks, digits = Nest(frame, (lane,), layout, {lane: ir.ZERO}, layout.registers).in_chunks(_CHUNK_TRIPS)
+    with chunks.points() as point:
+        cutter = Cutter(replace(chunks, origin=point, digits=digits), facts, written, False, ir.TRUE, {})
+        cutter.cut(body, ir.TRUE)
+        emit_steps(cutter.steps)
+    return True
+
+
+def _lower(nest: Nest, body: ir.Block, facts: Facts, first_copy: ir.Expr, asynchronous: bool) -> None:
+    layout, effects = nest.layout, ir.effects(*body)
+    inside = {var: var < n for var, n in zip(nest.vars, layout.shape, strict=True) if var.range.high >= n}
+    guard = ir.all_of(inside.values())
+    body = _with_reciprocals(body, nest)
+    stmts = list(ir.walk(body))
+    scopes = {buffer.scope for buffer in effects.touches}
+    worth_cutting = scopes & {ir.Scope.GLOBAL, ir.Scope.SHARED} or any(
+        isinstance(stmt, ir.Store | ir.Let) and is_pair_conversion(stmt.value) for stmt in stmts
+    )
+    can_cut = not any(buffer.scope is ir.Scope.LOCAL for buffer in effects.writes) and not _binds_a_buffer(
+        body, nest.vars
+    )
+    cut = bool(worth_cutting and can_cut and (nest.digits or asynchronous))
+    has_loops = any(isinstance(stmt, ir.For | ir.While) for stmt in stmts)
+    run = prod(digit.extent for digit in nest.digits if digit.stride == 1)
+    most = min(_CHUNK_TRIPS, run if has_loops else run * _CHUNK_ACCESSES)
+    in_registers = ir.Scope.FRAGMENT in scopes
+    chunks, digits = nest.in_chunks(
+        layout.register_count if in_registers and not cut else _CHUNK_TRIPS if in_registers else most
+    )
+    few = not has_loops and prod(digit.extent for digit in chunks.digits) <= _MOST_UNROLLED_CHUNKS
+    with chunks.points(unroll=in_registers or few) as point:
+        chunk = replace(nest, origin=point, digits=digits)
+        if cut:
+            cutter = Cutter(chunk, facts, effects.writes, asynchronous, first_copy, inside)
+            cutter.cut(body, guard)
+            emit_steps(cutter.steps)
+        else:
+            chunk.emit(on_first_copy(without_shared_bytes(body), first_copy), guard)
+
+
+def _binds_a_buffer(body: ir.Block, coords: tuple[ir.Var, ...]) -> bool:
+    """Whether some buffer's address differs from trip to trip, as with a pointer that is loaded."""
+    bound = {*coords, *(var for stmt in ir.walk(body) for var in ir.bound_by(stmt))}
+    return any(not bound.isdisjoint(buffer.vars) for buffer in ir.buffers(body))
+
+
+def _with_reciprocals(body: ir.Block, nest: Nest) -> ir.Block:
+    """Multiply by a reciprocal, which the C compiler then takes once, where several trips divide by one value."""
+    varying = {nest.var_of(digit) for digit in nest.digits}
+    bound = {var for stmt in ir.walk(body) for var in ir.bound_by(stmt)}
+
+    def is_shared(node: ir.Expr) -> bool:
+        if not isinstance(node, ir.Apply) or node.op != "fast_div":
+            return False
+        return not varying <= node.args[1].vars and bound.isdisjoint(node.args[1].vars)
+
+    def rule(node: ir.Expr) -> ir.Expr:
+        return node.args[0] * ir.apply("fast_div", 1.0, node.args[1]) if is_shared(node) else node
+
+    return ir.map_exprs(
+        body, lambda e: ir.rewrite(e, rule) if e.dtype.is_float and any(map(is_shared, ir.nodes(e))) else e
+    )

@@ -1,0 +1,88 @@
+"""The loops over a thread's registers that stand for a parallel loop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from math import prod
+
+from tegula import ir
+from tegula.cuda.frame import Frame, fragment
+from tegula.layout import Digit, FragmentLayout
+from tegula.passes.rebind import substitute_everywhere
+
+Point = dict[ir.Var, ir.Expr]
+"""A value for each of the loop's variables."""
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The trips that one thread does at a time: a point to start from, and the digits that lead to the others."""
+
+    frame: Frame
+    vars: tuple[ir.Var, ...]
+    layout: FragmentLayout
+    origin: Point
+    digits: tuple[Digit, ...]
+
+    def var_of(self, digit: Digit) -> ir.Var:
+        assert digit.axis is not None
+        return self.vars[digit.axis]
+
+    def run_along(self, var: ir.Expr) -> int:
+        """How many neighbours along a variable are among the trips."""
+        return next((digit.extent for digit in self.digits if digit.stride == 1 and self.var_of(digit) is var), 1)
+
+    def mentioning(self, exprs: Collection[ir.Expr]) -> Nest:
+        """The trips in which some expressions differ."""
+        used = {var for expr in exprs for var in expr.vars}
+        return replace(self, digits=tuple(digit for digit in self.digits if self.var_of(digit) in used))
+
+    def led_by(self, var: ir.Var) -> Nest:
+        """The same trips, with the neighbours along a variable first."""
+        return replace(self, digits=tuple(sorted(self.digits, key=lambda d: d.stride > 1 or self.var_of(d) is not var)))
+
+    def in_steps_of(self, var: ir.Var, width: int) -> Nest:
+        """The first trip of each run along a variable."""
+        digits = (
+            Digit(d.extent // width, d.axis, width) if d.stride == 1 and self.var_of(d) is var else d
+            for d in self.digits
+        )
+        return replace(self, digits=tuple(digit for digit in digits if digit.extent > 1))
+
+    def temporary(self, name: str, dtype: ir.DType) -> ir.Address:
+        """A register for each trip, in the order of the digits."""
+        varying = {self.var_of(digit) for digit in self.digits}
+        registers = fragment(name, dtype, replace(self.layout, registers=self.digits))
+        return registers.at(*(var if var in varying else 0 for var in self.vars))
+
+    def in_chunks(self, most: int) -> tuple[Nest, tuple[Digit, ...]]:
+        """A nest of the chunks, of at most so many trips, and the digits within one. Runs are kept whole first."""
+        inner: dict[Digit, int] = {}
+        for digit in sorted(self.digits, key=lambda digit: digit.stride > 1):
+            room = most // prod(inner.values())
+            inner[digit] = max(size for size in range(1, room + 1) if digit.extent % size == 0)
+        outer = (Digit(d.extent // inner[d], d.axis, d.stride * inner[d]) for d in self.digits if d.extent > inner[d])
+        return replace(self, digits=tuple(outer)), tuple(
+            d._replace(extent=inner[d]) for d in self.digits if inner[d] > 1
+        )
+
+    @contextmanager
+    def points(self, unroll: bool = True) -> Iterator[Point]:
+        """Emit one loop for each digit."""
+        point = dict(self.origin)
+        with ExitStack() as loops:
+            for digit in reversed(self.digits):
+                var = self.var_of(digit)
+                point[var] += (
+                    loops.enter_context(self.frame.b.for_(var.name, digit.extent, unroll=unroll)) * digit.stride
+                )
+            yield point
+
+    def emit(self, body: Sequence[ir.Stmt], guard: ir.Expr = ir.TRUE) -> None:
+        """Do some statements in each of the trips in which a condition holds."""
+        b = self.frame.b
+        if body:
+            with self.points() as point, b.when(ir.substitute(guard, point)):
+                b.emit(*substitute_everywhere(tuple(body), point))

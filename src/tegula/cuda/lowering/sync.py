@@ -1,0 +1,62 @@
+"""Barriers of the block, of a warp, and of the groups in between."""
+
+from __future__ import annotations
+
+from tegula import ir
+from tegula.cuda.frame import Frame
+from tegula.cuda.groups import Group
+from tegula.errors import CompileError, ResourceError
+from tegula.targets import WARP
+
+
+class BarrierIds:
+    """Hands each group a named barrier that the user's own calls leave free."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        calls = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
+        self._users = [call.args[0].range for call in calls if call.name in ("barrier_sync", "barrier_arrive")]
+        self._given: dict[Group, int] = {}
+
+    def of(self, frame: Frame) -> int:
+        if frame.group not in self._given:
+            limit = frame.gpu.named_barriers
+            free = [number for number in range(1, limit) if number not in self._given.values()]
+            known = [ids for ids in self._users if ids.high - ids.low < limit]
+            free = [number for number in free if not any(ids.low <= number <= ids.high for ids in known)]
+            if not free:
+                raise ResourceError(f"the kernel needs more than {limit} named barriers", frame.b.loc, limit=limit)
+            self._given[frame.group] = free[-1] if self._users else free[0]
+        return self._given[frame.group]
+
+
+def synchronize(frame: Frame, kernel: ir.Kernel, ids: BarrierIds) -> None:
+    """The cheapest barrier that holds just the frame's group."""
+    group = frame.group
+    if group.count == 1:
+        return
+    if group.count == kernel.threads:
+        frame.b.call("sync_threads")
+    elif group.first // WARP == (group.stop - 1) // WARP:
+        frame.b.call("sync_warp", ir.Const((1 << group.count) - 1 << group.first % WARP, ir.UINT32))
+    elif group.is_whole_warps:
+        frame.b.call("barrier_sync", ids.of(frame), group.count)
+    else:
+        raise CompileError(
+            f"threads {group.first} to {group.stop - 1} must wait for each other here, but they are not whole warps",
+            frame.b.loc,
+            f"branch at multiples of {WARP} threads",
+        )
+
+
+def init_barriers(frame: Frame, stmt: ir.InitBarriers, kernel: ir.Kernel, ids: BarrierIds) -> None:
+    """One thread makes the mbarriers, and nobody goes on before that."""
+    b = frame.b
+    with b.when(ir.equal(frame.thread, 0)):
+        for number, arrivals in enumerate(stmt.counts):
+            b.call("mbarrier_init", frame.flat(stmt.barriers).at(number), arrivals)
+        if frame.gpu.tma:
+            b.call("fence_barrier_init")
+    if kernel.cluster > 1 and frame.group.count == kernel.threads:
+        b.call("cluster_sync")
+    else:
+        synchronize(frame, kernel, ids)

@@ -1,0 +1,161 @@
+"""Emitting a loop's steps, with one instruction for several trips where there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Literal
+
+from tegula import ir
+from tegula.cuda.lowering.nest import Nest
+from tegula.cuda.ownership import prime_digits
+from tegula.cuda.vectors import Run, run_of
+from tegula.layout import Digit
+from tegula.targets import WARP
+
+Kind = Literal["load", "store", "async", "add", "pair"]
+_MATRIX = 8
+"""The side of the matrices of 16-bit elements that `ldmatrix` and `stmatrix` move."""
+
+
+@dataclass(frozen=True)
+class Wide:
+    """One instruction does a run of trips."""
+
+    kind: Kind
+    run: Run
+    source: ir.Address | None = None
+    valid: ir.Expr = ir.TRUE
+    """For an asynchronous copy: where it reads, and whether it does, or else writes zeros."""
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A warp moves 8 x 8 matrices between shared memory and registers that are laid out as the tensor cores' are."""
+
+    kind: Kind
+    digits: tuple[Digit, ...]
+    """The nest's, cut and ordered so that a pair comes first, and then those that number one instruction's matrices."""
+    count: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    """Statements to do in each trip of a nest in which the guard holds."""
+
+    nest: Nest
+    guard: ir.Expr
+    body: ir.Block
+    wide: Wide | Matrices | None = None
+    """A faster way, for a body of one statement."""
+    fill: ir.Expr | None = None
+    """For a load, what its register gets where the guard fails."""
+    stands_alone: bool = False
+
+
+def matrices_for(kind: Kind, access: ir.Access, nest: Nest) -> Matrices | None:
+    """How `ldmatrix` or `stmatrix` can make an access, if it can."""
+    frame, lanes = nest.frame, prime_digits(nest.layout.threads)[:5]
+    if access.buffer.scope is not ir.Scope.SHARED or access.buffer.dtype.bits != 16 or len(lanes) < 5:
+        return None
+    column, row = lanes[0].axis, lanes[2].axis
+    if row is None or column is None or not frame.group.is_whole_warps or (kind == "store" and not frame.gpu.tma):
+        return None
+    if lanes != prime_digits([Digit(4, column, 2), Digit(_MATRIX, row, 1)]) or any(i.reads_memory for i in access.args):
+        return None
+    pair, digits = Digit(2, column, 1), prime_digits(nest.digits)
+    if pair not in digits or not frame.divergence.vars.isdisjoint(access.vars - set(nest.vars)):
+        return None
+    for axis in (column, row):
+        run = run_of(access, ir.TRUE, nest.vars[axis], _MATRIX, frame.context)
+        if run and run.provided is ir.TRUE:
+            numbering = [digit for digit in digits if digit.extent == 2 and digit != pair][:2]
+            rest = [digit for digit in digits if digit != pair and digit not in numbering]
+            merged = replace(nest.layout, registers=tuple(rest)).registers
+            return Matrices(kind, (pair, *numbering, *merged), 1 << len(numbering), axis == row)
+    return None
+
+
+def emit_steps(steps: Sequence[Step]) -> None:
+    """Emit the steps in order. Neighbours that are done trip by trip share their loops."""
+    for is_plain, neighbours in groupby(steps, lambda step: step.wide is None and not step.stands_alone):
+        group = list(neighbours)
+        if is_plain:
+            guarded = [(guard, [s for step in same for s in step.body]) for guard, same in groupby(group, _guard_of)]
+            body = [
+                s for guard, stmts in guarded for s in (stmts if guard is ir.TRUE else [ir.If(guard, tuple(stmts))])
+            ]
+            group[0].nest.frame.b.loc = group[0].body[0].loc
+            group[0].nest.emit(body)
+        else:
+            for step in group:
+                _emit(step)
+
+
+def _guard_of(step: Step) -> ir.Expr:
+    return step.guard
+
+
+def _emit(step: Step) -> None:
+    nest, wide, stmt = step.nest, step.wide, step.body[0]
+    b = nest.frame.b
+    b.loc = stmt.loc
+    if step.fill is not None:
+        assert isinstance(stmt, ir.Store)
+        nest.emit([replace(stmt, value=step.fill)])
+    if wide is None:
+        nest.emit(step.body, step.guard)
+    elif isinstance(wide, Matrices):
+        assert isinstance(stmt, ir.Store)
+        _move_matrices(nest, wide, stmt)
+    else:
+        assert isinstance(stmt, ir.Store | ir.Atomic)
+        run = wide.run
+        starts = nest.in_steps_of(run.var, run.width)
+        if run.provided is ir.TRUE:
+            starts.emit([_instruction(wide, stmt)], run.guard)
+            return
+        whole = b.allocate("whole_vectors", ir.BOOL).at()
+        b.store(whole, True)
+        starts.emit([ir.Store(whole, whole.load & run.provided)], run.guard)
+        with b.if_(whole.load):
+            starts.emit([_instruction(wide, stmt)], run.guard)
+        with b.else_():
+            nest.emit(step.body, step.guard)
+
+
+def _instruction(wide: Wide, stmt: ir.Store | ir.Atomic) -> ir.Call:
+    """For a run, in terms of its first trip."""
+    target, value = stmt.target, stmt.value if isinstance(stmt, ir.Store) else stmt.operands[0]
+    size = target.buffer.dtype.bytes_for(wide.run.width)
+    if wide.kind == "pair":
+        low, var = value.args[0], wide.run.var
+        return ir.Call("convert_pair", (target, low, ir.substitute(low, {var: var + 1})))
+    if wide.source is not None:
+        return ir.Call("cp_async", (target, wide.source, wide.valid), (size,))
+    assert isinstance(value, ir.Load)
+    if wide.kind == "add":
+        return ir.Call("reduce_add", (target, value.address), (wide.run.width,))
+    hints = target.hints + value.hints
+    return ir.Call(f"{wide.kind}_global" if hints else "move", (target, value.address), (size, *hints))
+
+
+def _move_matrices(nest: Nest, plan: Matrices, stmt: ir.Store) -> None:
+    """Each lane gives the address of one row of one of the matrices."""
+    assert isinstance(stmt.value, ir.Load)
+    frame, places = nest.frame, (stmt.target, stmt.value.address)
+    registers, shared = places if plan.kind == "load" else places[::-1]
+    pair, *numbering = plan.digits[: plan.count.bit_length()]
+    column, row = nest.var_of(pair), nest.var_of(prime_digits(nest.layout.threads)[2])
+    lane = frame.thread % WARP
+    shifts: dict[ir.Var, ir.Expr] = {row: row - lane // 4, column: column - lane % 4 * 2}
+    shifts[column if plan.transposed else row] += lane % _MATRIX
+    for bit, digit in enumerate(numbering):
+        var = nest.var_of(digit)
+        shifts[var] = shifts.get(var, var) + lane // (_MATRIX << bit) % 2 * digit.stride
+    address = ir.substitute(shared, shifts)
+    args = (registers, address) if plan.kind == "load" else (address, registers)
+    call = ir.Call("ldmatrix" if plan.kind == "load" else "stmatrix", args, (plan.count, int(plan.transposed)))
+    replace(nest, digits=plan.digits[1 + len(numbering) :]).emit([call])

@@ -1,0 +1,191 @@
+"""Planning shared memory: buffers that are never live at the same time share bytes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+
+from tegula import ir
+from tegula.cuda.groups import Divergence, Group
+from tegula.cuda.hazards import Background, mbarrier_of, synchronizes_itself
+from tegula.cuda.ownership import overwrites
+from tegula.errors import ResourceError
+from tegula.passes.context import Context
+from tegula.targets import Gpu
+
+_SMALL_BYTES = 512
+_SMALL_BUDGET = 4096
+"""Sharing costs a barrier, so small buffers keep bytes of their own as long as they take little in all."""
+_BULK_ALIGNMENT = 128
+_VECTOR_ALIGNMENT = 16
+
+
+@dataclass
+class _Use:
+    time: int
+    group: Group
+    around: tuple[_Nest, ...]
+    overwrites: bool
+
+
+@dataclass(eq=False)
+class _Nest:
+    """A block of statements, from one time to another."""
+
+    is_loop: bool
+    start: int
+    end: int = 0
+
+
+@dataclass
+class _Life:
+    uses: list[_Use] = field(default_factory=list)
+    alignment: int = _VECTOR_ALIGNMENT
+    is_private: bool = False
+    """Whether it must keep its bytes to itself throughout."""
+
+    @cached_property
+    def spans(self) -> dict[Group, tuple[int, int]]:
+        """For each group that uses the buffer, from when to when it needs the contents."""
+        first = self.uses[0]
+        fresh = first.overwrites and all(use.around[: len(first.around)] == first.around for use in self.uses)
+        found: dict[Group, tuple[int, int]] = {}
+        for use in self.uses:
+            loops = [nest for nest in use.around[len(first.around) if fresh else 0 :] if nest.is_loop]
+            start, end = (loops[0].start, loops[0].end) if loops else (use.time, use.time)
+            known = found.get(use.group, (start, end))
+            found[use.group] = min(known[0], start), max(known[1], end)
+        return found
+
+
+def plan_shared(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
+    """Give each shared buffer its offset. Raises `ResourceError` if they do not fit."""
+    lives = _Survey(kernel).lives
+    offsets = _packed(lives, _small_ones(lives))
+    if _extent(offsets) > gpu.shared_per_block:
+        offsets = _packed(lives, set())
+    if (total := _extent(offsets)) > gpu.shared_per_block:
+        raise _refusal(kernel, gpu, offsets, total)
+    return replace(kernel, shared_offsets=offsets, shared_bytes=total)
+
+
+class _Survey:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel, self.background = kernel, Background(kernel.body)
+        self.lives: dict[ir.Buffer, _Life] = defaultdict(_Life)
+        self.clock = count()
+        self.store_waits: set[int] = set()
+        self.block(kernel.body, Group(0, kernel.threads), (), False)
+        for buffer in self.background.store_sources:
+            self.lives[buffer].is_private |= not any(u.time in self.store_waits for u in self.lives[buffer].uses[-1:])
+
+    @cached_property
+    def divergence(self) -> Divergence:
+        return Divergence(self.kernel)
+
+    def block(self, block: ir.Block, group: Group, around: tuple[_Nest, ...], is_loop: bool) -> None:
+        nest = _Nest(is_loop, next(self.clock))
+        for stmt in block:
+            whole = isinstance(stmt, ir.TileOp) or not ir.blocks(stmt) or self.divergence.splits(stmt)
+            repeats = isinstance(stmt, ir.While) and not whole
+            self.note(stmt if whole else ir.map_blocks(stmt, lambda _: ()), group, (*around, nest))
+            for inner in () if whole else ir.blocks(stmt):
+                self.block(inner, group.inside(stmt), (*around, nest), isinstance(stmt, ir.For | ir.While))
+            if repeats:
+                self.note(ir.map_blocks(stmt, lambda _: ()), group, (*around, nest))
+        nest.end = next(self.clock)
+
+    def note(self, stmt: ir.Stmt, group: Group, around: tuple[_Nest, ...]) -> None:
+        time, inner = next(self.clock), list(ir.walk([stmt]))
+        used = [t.buffer for s in inner for t in self.background.completed_by(s, group) if t.buffer in self.lives]
+        if any(buffer.scope is ir.Scope.SHARED for buffer in ir.effects(stmt).touches):
+            used += [buffer for buffer in ir.buffers([stmt]) if buffer.scope is ir.Scope.SHARED]
+        if any(isinstance(s, ir.Call) and s.name == "tma_store_wait" for s in inner):
+            self.store_waits.add(time)
+        for buffer in used:
+            life = self.lives[buffer.root]
+            fresh = (
+                not life.uses and isinstance(stmt, ir.Parallel) and not stmt.asynchronous and overwrites(stmt, buffer)
+            )
+            life.uses.append(_Use(time, group, around, fresh))
+            bulk = any(
+                isinstance(s, ir.Copy) or (isinstance(s, ir.Call | ir.Extern) and "tma" in s.name) for s in inner
+            )
+            life.alignment = max(
+                life.alignment, buffer.tiling.alignment if buffer.tiling else 0, _BULK_ALIGNMENT * bulk
+            )
+            life.is_private |= any(_pins(s, buffer.root) for s in inner)
+            life.is_private |= isinstance(stmt, ir.If | ir.For | ir.While) and self.is_choreographed(stmt)
+
+    def is_choreographed(self, stmt: ir.Stmt) -> bool:
+        return self.divergence.splits(stmt) and synchronizes_itself(stmt)
+
+
+def _pins(stmt: ir.Stmt, root: ir.Buffer) -> bool:
+    """Whether the statement makes mbarriers of the buffer, or lets its address out to be used at any time."""
+    if isinstance(stmt, ir.Let | ir.Store | ir.Asm):
+        values = ir.expressions(stmt)[isinstance(stmt, ir.Store) :]
+        return any(isinstance(node, ir.Address) and node.buffer.root is root for node in ir.nodes(*values))
+    return mbarrier_of(stmt) is root or (isinstance(stmt, ir.Copy) and stmt.staging is root)
+
+
+def _is_over_before(early: ir.Buffer, late: ir.Buffer, lives: dict[ir.Buffer, _Life]) -> bool:
+    """Whether `late` may take over the bytes of `early`."""
+    before, after = lives[early], lives[late]
+    if before.is_private or after.is_private or late.managed:
+        return False
+    pairs = [(g, h) for g in before.spans for h in after.spans]
+    if early.managed and len(after.spans) == 1 and any(g == h for g, h in pairs):
+        pairs = [(g, h) for g, h in pairs if g.overlaps(h)]  # once the consumers are done, every load has landed
+    return all(g.overlaps(h) and before.spans[g][1] < after.spans[h][0] for g, h in pairs)
+
+
+def _small_ones(lives: dict[ir.Buffer, _Life]) -> set[ir.Buffer]:
+    small = {buffer for buffer in lives if buffer.nbytes <= _SMALL_BYTES}
+    return small if sum(buffer.nbytes for buffer in small) <= _SMALL_BUDGET else set()
+
+
+def _packed(lives: dict[ir.Buffer, _Life], apart: set[ir.Buffer]) -> dict[ir.Buffer, int]:
+    """First fit, from the most demanding buffer down."""
+    offsets: dict[ir.Buffer, int] = {}
+    for buffer in sorted(lives, key=lambda b: (-lives[b].alignment, not b.managed, -b.nbytes)):
+        taken = sorted(
+            (offset, offset + other.nbytes)
+            for other, offset in offsets.items()
+            if (buffer in apart and other in apart)
+            or not (_is_over_before(other, buffer, lives) or _is_over_before(buffer, other, lives))
+        )
+        offset, alignment = 0, lives[buffer].alignment
+        for start, end in taken:
+            if offset + buffer.nbytes <= start:
+                break
+            offset = max(offset, -(-end // alignment) * alignment)
+        offsets[buffer] = offset
+    return offsets
+
+
+def _extent(offsets: dict[ir.Buffer, int]) -> int:
+    return max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)
+
+
+def _refusal(kernel: ir.Kernel, gpu: Gpu, offsets: dict[ir.Buffer, int], total: int) -> ResourceError:
+    ordered = sorted(offsets, key=lambda buffer: -buffer.nbytes)
+    rows = [("buffer", "type", "shape", "bytes", "offset", "line")]
+    rows += [
+        (b.name, b.dtype.name, " x ".join(map(str, b.extents)), str(b.nbytes), str(offsets[b]), str(b.loc.line or ""))
+        for b in ordered
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["    " + "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in rows]
+    summary = (
+        f"{kernel.name} needs {total} bytes of shared memory, but a block on {gpu.arch} has {gpu.shared_per_block}"
+    )
+    return ResourceError(
+        "\n".join([summary, *table]),
+        ordered[0].loc if ordered[0].loc.line else kernel.loc,
+        "use smaller tiles or fewer pipeline stages",
+        required=total,
+        limit=gpu.shared_per_block,
+    )
