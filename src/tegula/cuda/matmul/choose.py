@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import gcd
 
 from tegula import ir
-from tegula.cuda.groups import Group
+from tegula.cuda.groups import Group, transform_groups
 from tegula.cuda.matmul import fma, shapes
 from tegula.cuda.matmul.operands import through_accumulator
 from tegula.cuda.matmul.tiling import (
@@ -62,17 +62,15 @@ class _Chooser:
     lost_asynchrony: bool = False
 
     def block(self, block: ir.Block, group: Group) -> ir.Block:
-        result: list[ir.Stmt] = []
-        for stmt in block:
-            if isinstance(stmt, ir.Matmul):
-                chosen = self.product(stmt, group)
-                kept = any(isinstance(new, ir.Matmul) and new.asynchronous for new in chosen)
-                self.lost_asynchrony |= stmt.asynchronous and not kept
-                result += chosen
-            else:
-                inner = Group(stmt.first, stmt.count) if isinstance(stmt, ir.Threads) else group
-                result.append(ir.map_blocks(stmt, lambda body, inner=inner: self.block(body, inner)))  # type: ignore[misc]
-        return tuple(result)
+        return transform_groups(block, group, self.statement)
+
+    def statement(self, stmt: ir.Stmt, group: Group) -> ir.Block:
+        if not isinstance(stmt, ir.Matmul):
+            return (stmt,)
+        chosen = self.product(stmt, group)
+        kept = any(isinstance(new, ir.Matmul) and new.asynchronous for new in chosen)
+        self.lost_asynchrony |= stmt.asynchronous and not kept
+        return chosen
 
     def product(self, product: ir.Matmul, group: Group) -> ir.Block:
         c, operand, threads = product.c.buffer, product.a.buffer.dtype, group.count
@@ -165,7 +163,7 @@ def _tensor_core_obstacle(product: ir.Matmul, group: Group) -> str:
         return f"they take no {operand} operands with a {total} result"
     if operand is ir.FLOAT32 and not product.tf32:
         return "they would round the operands to tf32"
-    if group.first % WARP or group.count % WARP:
+    if not group.is_whole_warps:
         return "they need whole warps of 32 threads"
     depth = shapes.step_depth(operand)
     if not shapes.warp_grids(product.c.shape, group.count) or product.a.shape[1] % depth:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from tegula import ir
+from tegula.passes.cleanup import jumps
 from tegula.passes.context import Context
-
-JUMPS = (ir.Break, ir.Continue, ir.Return)
 
 
 def is_loop(stmt: ir.Stmt) -> bool:
@@ -27,10 +26,7 @@ def is_pipelined(stmt: ir.Stmt) -> bool:
 
 def jumps_out(block: ir.Block) -> bool:
     """Whether control can leave a block other than at its end."""
-    return any(
-        holds((stmt,), ir.Return) if is_loop(stmt) else isinstance(stmt, JUMPS) or any(map(jumps_out, ir.blocks(stmt)))
-        for stmt in block
-    )
+    return jumps(block) or holds(block, ir.Return)
 
 
 def globals_of(buffers: frozenset[ir.Buffer]) -> list[ir.Buffer]:

@@ -9,6 +9,7 @@ from tegula.cuda.schedule.order import Order, independent, is_pipelined, jumps_o
 from tegula.cuda.schedule.rings import in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
 from tegula.passes.context import Context
+from tegula.passes.tiles import sweeps_once
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,10 @@ def _filled_buffer(stmt: ir.Stmt) -> ir.Buffer | None:
     match stmt:
         case ir.Copy(_, target, "sync") if target.is_whole:
             buffer = target.buffer
-        case ir.Parallel(coords, _, (*lets, ir.Store(element))) if all(isinstance(let, ir.Let) for let in lets):
-            buffer = element.buffer
-            each_once = set(coords) <= set(element.args) and buffer.scope is ir.Scope.SHARED
-            if not each_once or buffer.size != ir.allocate("", buffer.dtype, stmt.shape, buffer.scope).size:
+        case ir.Parallel(body=(*lets, ir.Store(element))) if sweeps_once(element, stmt):
+            if not all(isinstance(let, ir.Let) for let in lets):
                 return None
+            buffer = element.buffer
         case _:
             return None
     from_global = any(source.scope is ir.Scope.GLOBAL for source in ir.effects(stmt).reads)

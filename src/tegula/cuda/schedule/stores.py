@@ -17,6 +17,7 @@ from tegula.cuda.schedule.order import Order
 from tegula.cuda.schedule.tensor_maps import Unsuited, describe
 from tegula.ir.simplify import simplify
 from tegula.passes.context import Context
+from tegula.passes.tiles import region_at
 from tegula.targets import WARP
 
 
@@ -38,17 +39,6 @@ def _result_store(stmt: ir.Stmt) -> tuple[ir.Expr, ir.Store] | None:
 
 def _reads(value: ir.Expr, *scopes: ir.Scope) -> bool:
     return any(isinstance(node, ir.Load) and node.buffer.scope in scopes for node in ir.nodes(value))
-
-
-def _covered(loop: ir.Parallel, target: ir.Address) -> ir.Region | None:
-    """The region that a loop's store sweeps, if each of its variables runs along an axis of its own."""
-    corner = ir.substitute(target, dict.fromkeys(loop.vars, ir.ZERO))
-    assert isinstance(corner, ir.Address)
-    axes = [[axis for axis, index in enumerate(target.args) if var in index.vars] for var in loop.vars]
-    if any(len(found) != 1 for found in axes) or axes[0] == axes[1]:
-        return None
-    region = ir.Region(corner, loop.shape, tuple(axis for (axis,) in axes))
-    return region if simplify(region.at(*loop.vars)) is simplify(target) else None
 
 
 def _storing_to(loop: ir.Parallel, store: ir.Store, tile: ir.Buffer) -> ir.Parallel:
@@ -110,7 +100,7 @@ class _Streamer:
         self, loop: ir.Parallel, store: ir.Store, following: ir.Stmt | None
     ) -> tuple[ir.Region | None, ir.Stmt]:
         """Where in global memory the values end up, and the statement that puts them there."""
-        swept, buffer = _covered(loop, store.target), store.target.buffer
+        swept, buffer = region_at(store.target, loop), store.target.buffer
         if buffer.scope is ir.Scope.GLOBAL:
             return swept, loop
         if (

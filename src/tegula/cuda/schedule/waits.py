@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from tegula import ir
-from tegula.cuda.schedule.order import JUMPS, holds
+from tegula.cuda.schedule.order import holds
 from tegula.cuda.schedule.rings import Acquire, Release
 
 
@@ -23,7 +23,7 @@ def is_opaque(stmt: ir.Stmt) -> bool:
     def opaque(inner: ir.Stmt) -> bool:
         if isinstance(inner, ir.Call):
             return inner.name not in ("cp_async_commit", "shuffle")
-        return isinstance(inner, (ir.Barrier, ir.Extern, ir.Threads, *JUMPS))
+        return isinstance(inner, ir.Barrier | ir.Extern | ir.Threads | ir.Break | ir.Continue | ir.Return)
 
     return any(map(opaque, ir.walk((stmt,))))
 
