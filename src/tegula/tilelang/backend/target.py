@@ -1,0 +1,97 @@
+"""TileLang's and TVM's ways of naming a target, and what they mean in Tegula."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from contextvars import ContextVar, Token
+from typing import Any
+
+from tegula.targets import GPUS
+
+_CPU_KINDS = ("c", "llvm", "cpu")
+_entered: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def describe_target(target: Any) -> dict[str, Any]:
+    """A target as a dict with a "kind", from a name with options, JSON, a dict or a `Target`."""
+    if isinstance(target, Target):
+        return dict(target.attrs)
+    if isinstance(target, str) and target.lstrip().startswith("{"):
+        target = json.loads(target)
+    if isinstance(target, Mapping):
+        return {**target, "kind": str(target.get("kind", "")).lower()}
+    kind, *options = str(target or "auto").split()
+    kind, _, arch = kind.partition(":")
+    pairs = (option.lstrip("-").partition("=") for option in options)
+    return {"kind": kind.lower(), **({"arch": arch} if arch else {}), **{key: value for key, _, value in pairs}}
+
+
+class _Kind(str):
+    @property
+    def name(self) -> str:
+        return str(self)
+
+
+class Target:
+    """A kind of device, with options such as its architecture. Inside `with`, it is what "auto" means."""
+
+    def __init__(self, target: Any, host: Any = None) -> None:
+        self.attrs = describe_target(target)
+        self.kind = _Kind(self.attrs["kind"])
+        self._tokens: list[Token[Target | None]] = []
+
+    @property
+    def arch(self) -> str:
+        """Such as "sm_90"; empty if none is named."""
+        return str(self.attrs.get("arch", ""))
+
+    @staticmethod
+    def current(allow_none: bool = True) -> Target | None:
+        """The innermost target entered by `with`."""
+        return _entered.get()
+
+    def __enter__(self) -> Target:
+        self._tokens.append(_entered.set(self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _entered.reset(self._tokens.pop())
+
+    def __str__(self) -> str:
+        return " ".join([self.kind, *(f"-{key}={value}" for key, value in self.attrs.items() if key != "kind")])
+
+
+def tegula_target(target: Any) -> str | None:
+    """Tegula's name for a target. None follows the tensors."""
+    described = describe_target(target)
+    kind, arch = described["kind"], described.get("arch")
+    if kind == "auto":
+        return tegula_target(entered) if (entered := Target.current()) and entered.kind != "auto" else None
+    if kind in _CPU_KINDS:
+        return "cpu"
+    number = re.fullmatch(r"sm_(\d+)[af]?", arch) if arch else None
+    if kind not in ("cuda", "emulator") or (arch and not (number and int(number[1]) in GPUS)):
+        choices = ", ".join(f"sm_{capability}" for capability in GPUS)
+        raise ValueError(f"the target {Target(described)} is not supported: Tegula compiles for cuda ({choices}) and c")
+    return f"{kind}:sm_{number[1]}" if number else str(kind)
+
+
+def determine_target(target: Any = "auto", return_object: bool = False) -> Any:
+    """The target itself or, for "auto", the one that kernels would run on. The emulator counts as "cuda"."""
+    from tegula.runtime.placement import choose
+
+    gpu = choose(tegula_target(target), [], running=False).target.gpu
+    settled = Target(f"cuda -arch=sm_{gpu.capability}" if gpu else "c")
+    return settled if return_object else settled.kind.name
+
+
+def target_is_cuda(target: Any) -> bool:
+    """Whether a target is an NVIDIA GPU."""
+    return bool(describe_target(target)["kind"] == "cuda")
+
+
+def target_is_hopper(target: Any) -> bool:
+    """Whether a target is sm_90."""
+    return target_is_cuda(target) and bool(determine_target(target, return_object=True).arch == "sm_90")

@@ -1,0 +1,215 @@
+"""Kernel functions and macros: tracing a Python function into a `PrimFunc`."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import FrameType, MethodType
+from typing import Any
+
+from tegula import ir
+from tegula.errors import Loc
+from tegula.tilelang.frontend import parameters
+from tegula.tilelang.frontend.buffers import Buffer
+from tegula.tilelang.frontend.kernels import kernels_of
+from tegula.tilelang.frontend.mistakes import KernelError, reported
+from tegula.tilelang.frontend.rewrite import rewritten, syntax_tree
+from tegula.tilelang.frontend.syntax import Hooks
+from tegula.tilelang.frontend.trace import Trace, current
+from tegula.tilelang.frontend.values import Var, describe
+
+_MOST_NESTED_MACROS = 64
+
+
+class Ref:
+    """Annotates a macro's parameter that stands for the caller's variable or element, not for its value."""
+
+    def __class_getitem__(cls, item: Any) -> type[Ref]:
+        return cls
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The values of the variables that a function closes over, where they have any yet."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            values[name] = cell.cell_contents
+    return values
+
+
+class Source:
+    """A user's function, ready to be traced."""
+
+    def __init__(self, function: Any) -> None:
+        if not inspect.isfunction(function):
+            raise KernelError(f"expected a function, not {describe(function)}")
+        self.function = function
+        self.tree = syntax_tree(function)
+        self.loc = Loc(function.__code__.co_filename, self.tree.lineno)
+        self.surroundings = self._surroundings()
+        # Python compiles no code for annotations in a body, so what they mention is not among the code's own names.
+        notes = (node.annotation for node in ast.walk(self.tree) if isinstance(node, ast.AnnAssign))
+        mentions = (node for note in notes for node in ast.walk(note) if isinstance(node, ast.Name | ast.Attribute))
+        vars(function)["annotation_names"] = {node.id if isinstance(node, ast.Name) else node.attr for node in mentions}
+
+    def _surroundings(self) -> dict[str, Any]:
+        """The variables that quoted or postponed annotations need, from the frames that define the function."""
+        code = self.function.__code__
+        quoted = [ast.parse(text) for text in self.function.__annotations__.values() if type(text) is str]
+        postponed = [self.tree] if code.co_flags & __future__.annotations.compiler_flag else []
+        wanted = {node.id for tree in quoted + postponed for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        found: dict[str, Any] = {}
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and wanted:
+            if code.co_qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
+                found = {name: value for name, value in frame.f_locals.items() if name in wanted} | found
+            frame = frame.f_back
+        return found
+
+    def evaluate(self, annotation: Any) -> Any:
+        """An annotation's value, where it is still text."""
+        if type(annotation) is not str:
+            return annotation
+        try:
+            return eval(annotation, self.function.__globals__, {**self.surroundings, **closure_of(self.function)})
+        except NameError:
+            return annotation
+
+    @functools.cached_property
+    def annotations(self) -> dict[str, Any]:
+        return {name: self.evaluate(value) for name, value in self.function.__annotations__.items() if name != "return"}
+
+    def run(self, hooks: Hooks, *args: Any, **kwargs: Any) -> Any:
+        depth = len(hooks.trace.frames)
+        try:
+            return rewritten(self.function, self.surroundings)(hooks, *args, **kwargs)
+        finally:
+            del hooks.trace.frames[depth:]
+
+
+class Macro:
+    """A function whose body becomes part of the kernel that calls it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.source = Source(function)
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trace = current()
+        if len(trace.frames) > _MOST_NESTED_MACROS:
+            raise KernelError(
+                f"macros call each other more than {_MOST_NESTED_MACROS} deep", loc=replace(trace.loc, caller=None)
+            )
+        references = [name for name, kind in self.source.annotations.items() if kind is Ref or kind is Var]
+        return self.source.run(Hooks(trace, Macro, references), *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+@dataclass(frozen=True, eq=False)
+class PrimFunc:
+    """A traced function: its parameters and the kernels that it launches."""
+
+    program: ir.Program
+    """With every parameter passed by the caller, except for the outputs that the function itself allocates."""
+    params: tuple[Buffer | Var, ...]
+    """Those of the program, and then its own outputs."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def buffer_map(self) -> dict[Any, Buffer]:
+        return {param: param for param in self.params if isinstance(param, Buffer)}
+
+    def with_attr(self, key: str, value: Any) -> PrimFunc:
+        """A copy with an attribute set."""
+        return replace(self, attrs={**self.attrs, key: value})
+
+    def script(self, **options: Any) -> str:
+        """The function as Tegula's IR."""
+        from tegula.ir.text import program_text
+
+        return program_text(self.program)
+
+    __str__ = script
+
+    def show(self, **options: Any) -> None:
+        """Print the function as Tegula's IR."""
+        print(self.script())
+
+
+def _results(returned: Any, trace: Trace) -> Sequence[Buffer]:
+    values = returned if isinstance(returned, tuple | list) else [] if returned is None else [returned]
+    for value in values:
+        if not any(
+            value is buffer for buffer in (*trace.allocated, *trace.params.values()) if isinstance(buffer, Buffer)
+        ):
+            hint = "allocate the result with T.empty, outside T.Kernel"
+            raise KernelError(f"{trace.name} can only return tensors, not {describe(value)}", hint, trace.loc)
+    return values
+
+
+def _check_bound(program: ir.Program) -> None:
+    given: set[ir.Var] = set()
+    for param in program.params:
+        given |= param.vars
+    given.update(var for buffer in program.allocated if buffer.base is not None for var in buffer.base.vars)
+    for kernel in program.kernels:
+        for var in (*ir.launch_vars(kernel), *(var for extent in kernel.grid for var in extent.vars)):
+            if var not in given:
+                users = (s.loc for s in ir.walk(kernel.body) if any(var in e.vars for e in ir.expressions(s)))
+                hint = "a symbol must be in the shape of a parameter, and other values end with their loop or branch"
+                raise KernelError(f"nothing gives `{var.name}` a value here", hint, next(users, kernel.loc))
+
+
+def run(source: Source, trace: Trace, declared: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
+    """Run a function into a trace, with parameters made from `declared`, and give what it returns."""
+    with trace.active():
+        values = {name: parameters.declare(name, annotation) for name, annotation in declared.items()}
+        signature = inspect.signature(source.function)
+        bound = inspect.BoundArguments(signature, {**arguments, **values})  # type: ignore[arg-type]
+        return source.run(Hooks(trace, Macro), *bound.args, **bound.kwargs)
+
+
+def build(source: Source, declared: Mapping[str, Any], arguments: Mapping[str, Any], constants: Any = None) -> PrimFunc:
+    """Trace a function."""
+    __tracebackhide__ = True
+    trace = Trace(source.function.__name__, source.loc, constants)
+    try:
+        results = _results(run(source, trace, declared, arguments), trace)
+        program = ir.Program(
+            trace.name,
+            tuple(map(parameters.to_ir, trace.params.values())),
+            kernels_of(trace),
+            tuple(buffer.storage for buffer in trace.allocated),
+            tuple(buffer.storage for buffer in results),
+            tuple(trace.requires),
+            loc=source.loc,
+        )
+        _check_bound(program)
+    except Exception as error:
+        failure = reported(error, source.loc)
+    else:
+        params = (*trace.params.values(), *(buffer for buffer in results if buffer in trace.allocated))
+        return PrimFunc(program, params, {"global_symbol": trace.name, **trace.attrs})
+    raise failure
+
+
+def prim_func(func: Any = None, **options: Any) -> Any:
+    """Trace a function whose parameters are annotated with `T.Tensor` and scalar types."""
+    __tracebackhide__ = True
+    if func is None:
+        return prim_func
+    source = Source(func)
+    return build(source, {name: source.annotations.get(name) for name in inspect.signature(func).parameters}, {})
+
+
+def macro(func: Any = None, **options: Any) -> Any:
+    """Mark a function whose branches, loops and assignments are those of the kernel that calls it."""
+    return Macro if func is None else Macro(func)

@@ -1,0 +1,185 @@
+"""Building serial and parallel loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from tegula import ir
+from tegula.ir.simplify import linear_form, simplify
+from tegula.layout import FragmentLayout
+from tegula.tilelang.frontend.control import Loop
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import index_of, wrap
+
+UNNAMED = "index"
+"""The name of a loop's variable until the user's statement binds it."""
+_CHUNK = 1024
+"""How many trips of a parallel loop of unknown length to run at once."""
+
+
+@contextmanager
+def counted(start: Any, stop: Any, step: Any, **hints: Any) -> Iterator[Any]:
+    """A serial loop with the bounds of Python's `range`."""
+    trace = current()
+    start, stop = (0, start) if stop is None else (start, stop)
+    bounds = (start, stop, 1 if step is None else step)
+    first, last, stride = (trace.snapshot("bound", simplify(index_of(bound))) for bound in bounds)
+    if stride is ir.ZERO:
+        raise KernelError("the step of a loop cannot be zero")
+    if stride is ir.ONE:
+        with trace.for_(UNNAMED, last, start=first, **hints) as var, trace.nest("loop", (var,)):
+            yield wrap(var)
+        return
+    upward, downward = ir.ceildiv(last - first, stride), ir.ceildiv(first - last, -stride)
+    with (
+        trace.for_("trip", simplify(ir.select(stride > 0, upward, downward)), **hints) as var,
+        trace.nest("loop", (var,)),
+    ):
+        yield wrap(first + var * stride)
+
+
+def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Loop:
+    """A loop whose trips run in order, with the bounds of Python's `range`."""
+    return Loop(counted(start, stop, step))
+
+
+@contextmanager
+def nested(extents: Sequence[ir.Expr], **innermost: Any) -> Iterator[tuple[ir.Var, ...]]:
+    """Serial loops over every point of a shape."""
+    trace = current()
+    with ExitStack() as stack:
+        hints = [innermost if axis == len(extents) - 1 else {} for axis in range(len(extents))]
+        coords = tuple(stack.enter_context(trace.for_(UNNAMED, n, **h)) for n, h in zip(extents, hints, strict=True))
+        stack.enter_context(trace.nest("loop", coords))
+        yield coords
+
+
+@contextmanager
+def parallel(extents: Sequence[ir.Expr], layout: FragmentLayout | None = None) -> Iterator[tuple[ir.Var, ...]]:
+    """A parallel loop, of any extents and at any depth among other parallel loops."""
+    trace = current()
+    loc, outermost = trace.loc, not trace.parallel_nests
+    sizes = [trace.snapshot("extent", simplify(extent)) for extent in extents]
+    coords = tuple(ir.index_var(UNNAMED, size) for size in sizes)
+    with trace.block() as statements, trace.nest("parallel", coords) as nest:
+        yield coords
+    body = _without_continue(tuple(statements))
+    if all(isinstance(size, ir.Const) for size in sizes):
+        shape = tuple(size.range.low for size in sizes)
+        loop = ir.Parallel(coords, shape, body, layout, loc=loc)
+        if min(shape, default=1) > 0:
+            trace.emit(*nest.before, _flattened(loop) if outermost else loop, *nest.after)
+    elif nest.after:
+        raise KernelError("a reducer can only be updated in a T.Parallel loop of constant extents", loc=loc)
+    else:
+        _emit_in_chunks(ir.Parallel(coords, (), body, loc=loc), sizes, outermost)
+
+
+def _continues(block: ir.Block) -> bool:
+    branches = (stmt for stmt in block if isinstance(stmt, ir.If))
+    return any(isinstance(stmt, ir.Continue) for stmt in block) or any(
+        _continues(branch.then + branch.otherwise) for branch in branches
+    )
+
+
+def _without_continue(block: ir.Block) -> ir.Block:
+    """The body of a parallel loop, with what follows each `continue` moved into the arms that do not take it."""
+    for place, stmt in enumerate(block):
+        if isinstance(stmt, ir.Continue):
+            return block[:place]
+        if isinstance(stmt, ir.If) and _continues((stmt,)):
+            then, otherwise = (_without_continue(arm + block[place + 1 :]) for arm in (stmt.then, stmt.otherwise))
+            return (*block[:place], replace(stmt, then=then, otherwise=otherwise))
+    return block
+
+
+def _tile_bound(var: ir.Var, body: ir.Block) -> int | None:
+    """The length of the shortest on-chip axis that a variable indexes on every trip."""
+    plain = (stmt for stmt in body if not isinstance(stmt, ir.If))
+    places = (access for stmt in plain for access in ir.accesses(stmt) if access.buffer.scope is not ir.Scope.GLOBAL)
+    return min(
+        (a.buffer.extents[axis] for a in places for axis, index in enumerate(a.args) if index is var), default=None
+    )
+
+
+def _emit_in_chunks(loop: ir.Parallel, sizes: list[ir.Expr], outermost: bool) -> None:
+    """Cover extents known only at run time with loops of constant ones, and skip the trips past the end."""
+    trace = current()
+    room = max(_CHUNK // prod(size.range.low for size in sizes if isinstance(size, ir.Const) and size.range.low > 0), 1)
+    shape: list[int] = []
+    coords: list[ir.Var] = []
+    points: dict[ir.Var, ir.Expr] = {}
+    with ExitStack() as stack:
+        for var, size in reversed(list(zip(loop.vars, sizes, strict=True))):
+            most = max(size.range.high, 1)
+            width = most if isinstance(size, ir.Const) else min(most, _tile_bound(var, loop.body) or room)
+            room = room if isinstance(size, ir.Const) else max(room // width, 1)
+            shape.insert(0, width)
+            coords.insert(0, ir.index_var(var.name, width))
+            points[var] = ir.cast(coords[0], var.dtype)
+            if width < most and _tile_bound(var, loop.body) != width:
+                points[var] += stack.enter_context(trace.for_("chunk", ir.ceildiv(size, width))) * width
+        inside = simplify(ir.all_of(points[var] < size for var, size in zip(loop.vars, sizes, strict=True)))
+        body = (ir.If(inside, ir.substitute_in(loop.body, points), loc=loop.loc),)
+        chunk = replace(loop, vars=tuple(coords), shape=tuple(shape), body=body)
+        trace.emit(_flattened(chunk) if outermost else chunk)
+
+
+def _lift(body: ir.Block) -> tuple[ir.Parallel, ir.Block] | None:
+    """A parallel loop that is all that a body does, and the body with that loop's own in its place."""
+    if not body or not all(isinstance(stmt, ir.Let) for stmt in body[:-1]):
+        return None
+    *lets, last = body
+    if ir.effects(*lets).conflicts(ir.effects(last)):
+        return None
+    if isinstance(last, ir.Parallel):
+        return last, (*lets, *last.body)
+    if isinstance(last, ir.If) and not last.otherwise and (found := _lift(last.then)):
+        if not ir.own_effects(last).conflicts(ir.effects(*last.then)):
+            return found[0], (*lets, replace(last, then=found[1]))
+    return None
+
+
+def _serialized(stmt: ir.Stmt) -> ir.Block:
+    if not isinstance(stmt, ir.Parallel):
+        return (stmt,)
+    body = stmt.body
+    for var, extent in reversed(list(zip(stmt.vars, stmt.shape, strict=True))):
+        body = (ir.For(var, ir.ZERO, ir.Const(extent), body, loc=stmt.loc),)
+    return body
+
+
+def _flattened(loop: ir.Parallel) -> ir.Parallel:
+    """Merge the parallel loops nested in one with it where that is possible, and run the others in order."""
+    while found := _lift(loop.body):
+        inner, body = found
+        loop = replace(loop, vars=loop.vars + inner.vars, shape=loop.shape + inner.shape, body=body, layout=None)
+    return replace(loop, body=ir.transform(loop.body, _serialized))
+
+
+def vectorized_if_independent(loop: ir.Stmt) -> ir.Stmt:
+    """Mark a loop's trips as independent where they are: each touches elements of its own in what the loop writes."""
+    if not isinstance(loop, ir.For):
+        return loop
+    written = ir.effects(loop).writes
+    places: dict[ir.Buffer, set[tuple[ir.Buffer, tuple[ir.Expr, ...]]]] = {}
+    for stmt in ir.walk(loop.body):
+        for access in ir.accesses(stmt):
+            if access.buffer.root in written:
+                places.setdefault(access.buffer.root, set()).add((access.buffer, access.args))
+
+    def moves_with_the_loop(index: ir.Expr) -> bool:
+        terms = linear_form(simplify(index)).terms
+        return loop.var in terms and all(term is loop.var or loop.var not in term.vars for term in terms)
+
+    own = all(len(seen) == 1 and any(map(moves_with_the_loop, next(iter(seen))[1])) for seen in places.values())
+    return replace(loop, vectorize=True) if own else replace(loop, unroll=True if _is_short(loop) else None)
+
+
+def _is_short(loop: ir.For) -> bool:
+    return loop.stop.range.high - loop.start.range.low <= 64

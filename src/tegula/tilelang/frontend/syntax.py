@@ -1,0 +1,202 @@
+"""What Python's own statements mean inside a kernel. A rewritten function calls these hooks in their place."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tegula import ir
+from tegula.errors import Loc
+from tegula.tilelang.frontend import control, loops, parameters
+from tegula.tilelang.frontend.buffers import Buffer, BufferLoad, BufferRegion, Pointer, Snapshot, Variable, amend
+from tegula.tilelang.frontend.control import decide
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import Nest, Trace
+from tegula.tilelang.frontend.values import IntImm, PrimExpr, binary, is_scalar, wrap
+from tegula.tilelang.frontend.vectors import HasLanes, Vector
+
+
+@dataclass(frozen=True)
+class _Binding:
+    value: Any
+    nest: Nest | None
+    """The construct outside which the value means nothing."""
+    loc: Loc
+
+
+def _is_new(value: Any) -> bool:
+    return isinstance(value, Variable) and not value.buffer.is_named
+
+
+def _extremum(function: Any, *args: Any, **options: Any) -> Any:
+    values = tuple(args[0]) if len(args) == 1 else args
+    if options or not any(isinstance(value, PrimExpr) for value in values):
+        return function(values, **options)
+    return functools.reduce(lambda a, b: wrap(binary(function.__name__, a, b)), values)
+
+
+class Hooks:
+    """The hooks of one call of a kernel function or a macro."""
+
+    branch = control.Branch
+    loop = staticmethod(control.for_loop)
+    repeat = staticmethod(control.while_loop)
+    jump = staticmethod(control.jump)
+
+    def __init__(self, trace: Trace, macro: Callable[[Any], Any], references: Collection[str] = ()) -> None:
+        self.trace = trace
+        self.macro = macro
+        """Applied to the functions that the body defines."""
+        self.references = references
+        self.is_macro = bool(trace.frames)
+        self.depth = len(trace.nests)
+        self.bindings: dict[str, _Binding] = {}
+
+    def enter(self) -> None:
+        self.trace.frames.append(sys._getframe(1))
+
+    # Names
+
+    def fix(self, value: Any, name: str = "value") -> Any:
+        """What a name stands for once a value is assigned to it: later writes to memory do not change that."""
+        if isinstance(value, Pointer) or _is_new(value):
+            return value
+        if isinstance(value, BufferLoad):
+            source = BufferLoad(value.buffer, [self.trace.snapshot("index", index) for index in value.place])
+            if value.buffer.scope().endswith("barrier"):
+                return source
+            return Snapshot(self.trace.snapshot(name, source.expr), source)
+        if isinstance(value, IntImm) and value.expr.dtype is ir.INT32:
+            return value.value
+        if isinstance(value, PrimExpr) and value.expr.reads_memory:
+            return wrap(self.trace.snapshot(name, value.expr))
+        if isinstance(value, Vector):
+            return Vector(self.fix(lane, name) if lane.expr.reads_memory else lane for lane in value.lanes())
+        return value.fixed() if isinstance(value, BufferRegion) else value
+
+    def define(self, name: str, value: Any) -> Any:
+        """Bind a name anew, as a loop does."""
+        if isinstance(value, PrimExpr) and isinstance(value.expr, ir.Var) and value.expr.name == loops.UNNAMED:
+            value.expr.name = name
+        buffer = value.buffer if isinstance(value, Variable) else value
+        if isinstance(buffer, Buffer) and not buffer.is_named:
+            buffer.is_named = True
+            if buffer.remap is None:
+                amend(buffer.storage, name=name)
+        nest = next((nest for nest in reversed(self.trace.nests) if nest.kind != "python loop"), None)
+        earlier = self.bindings.get(name)
+        if isinstance(value, Variable) or not isinstance(value, PrimExpr | HasLanes):
+            # Python's own values outlive the construct, unless the name would then depend on the path taken.
+            changed = earlier is not None and earlier.value is not value and is_scalar(earlier.value)
+            if not (changed and isinstance(value, int | float) and nest is not None and nest.kind != "kernel"):
+                nest = None
+        self.bindings[name] = _Binding(value, nest, self.trace.loc)
+        return value
+
+    def assign(self, name: str, value: Any) -> Any:
+        earlier = self.bindings.get(name)
+        writable = is_scalar(value) or isinstance(value, HasLanes)
+        if earlier is not None and isinstance(earlier.value, Variable) and writable and not _is_new(value):
+            if earlier.value.kernel is self.trace.kernel:
+                earlier.value.assign(value)
+                return earlier.value
+        return self.define(name, self.fix(value, name))
+
+    def update(self, name: str, op: str, old: Any, value: Any) -> Any:
+        if isinstance(old, Buffer):
+            raise KernelError(
+                f"{name} is a buffer, so it cannot be updated as a whole", "index it in a T.Parallel loop"
+            )
+        return self.assign(name, getattr(operator, f"__i{op}__")(self.read(name, old), value))
+
+    def unpack(self, values: Any) -> list[Any]:
+        return [self.fix(value) for value in values]
+
+    def read(self, name: str, value: Any) -> Any:
+        binding = self.bindings.get(name)
+        if binding is not None and binding.value is value and binding.nest is not None and not binding.nest.is_open:
+            kind = {"parallel": "loop", "threads": "warp group"}.get(binding.nest.kind, binding.nest.kind)
+            message = f"`{name}` is used outside the {kind} that assigns it, at line {binding.loc.line}"
+            raise KernelError(message, f"to carry a value out, make it a variable first: {name} = T.alloc_var(dtype)")
+        return value
+
+    def receive(self, name: str, value: Any) -> Any:
+        if name not in self.references:
+            return self.define(name, self.fix(value, name) if self.is_macro else value)
+        if isinstance(value, BufferLoad):
+            place = [self.trace.snapshot("index", index) for index in value.place]
+            return self.define(name, Variable(value.buffer, place))
+        if isinstance(value, BufferRegion):
+            return self.define(name, value.fixed())
+        raise KernelError(f"{name} is a T.Ref, so it takes a T.alloc_var or an element of a buffer")
+
+    def is_parameter(self, name: str) -> bool:
+        return not self.is_macro and name in self.trace.params
+
+    def declare(self, name: str, annotation: Any) -> Any:
+        return self.define(name, parameters.declare(name, annotation))
+
+    # Expressions
+
+    def both(self, first: Any, second: Callable[[], Any]) -> Any:
+        known = decide(first)
+        return (second() if known else first) if isinstance(known, bool) else control.logical("and", known, second)
+
+    def either(self, first: Any, second: Callable[[], Any]) -> Any:
+        known = decide(first)
+        return (first if known else second()) if isinstance(known, bool) else control.logical("or", known, second)
+
+    def negate(self, value: Any) -> Any:
+        known = decide(value)
+        return not known if isinstance(known, bool) else wrap(~known)
+
+    def contains(self, value: Any, choices: Any) -> Any:
+        if isinstance(value, PrimExpr) and isinstance(choices, tuple | list | set | range):
+            return wrap(~ir.all_of(binary("ne", value, choice) for choice in choices))
+        return value in choices
+
+    def choose(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        known = decide(condition)
+        if isinstance(known, bool):
+            return if_true() if known else if_false()
+        return control.choose(known, if_true, if_false)
+
+    def select(self, function: Any, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        """`T.if_then_else`, whose arms may hold atomics and calls that must not happen unless chosen."""
+        if function is control.select and isinstance(condition, PrimExpr):
+            known = decide(condition)
+            if not isinstance(known, bool):
+                return control.choose(known, if_true, if_false)
+        return function(condition, if_true(), if_false())
+
+    def builtin(self, function: Any) -> Any:
+        if function is builtins.range:
+            return loops.serial
+        return functools.partial(_extremum, function) if function in (builtins.min, builtins.max) else function
+
+    # Statements
+
+    def leave(self, has_value: bool) -> bool:
+        """`return`. Gives whether Python itself is to return."""
+        if all(nest.kind in ("kernel", "python loop") for nest in self.trace.nests[self.depth :]):
+            return True
+        if self.is_macro or has_value or self.trace.kernel is None:
+            hint = "assign the result to a T.alloc_var, and return that at the end"
+            raise KernelError("this `return` cannot be under a condition or in a loop of the kernel", hint)
+        control.thread_return()
+        return False
+
+    def require(self, condition: Any, message: Callable[[], Any]) -> None:
+        known = decide(condition)
+        if known is False:
+            raise AssertionError(message())
+        if not isinstance(known, bool):
+            if self.trace.nests or known.reads_memory:
+                self.trace.emit(ir.Assert(known, str(message())))
+            else:
+                self.trace.requires.append((known, str(message())))

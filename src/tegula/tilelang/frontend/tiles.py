@@ -1,0 +1,185 @@
+"""What the tile ops share: fitting two operands to one shape, and moving elements between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tegula import ir
+from tegula.ir.simplify import proves, simplify
+from tegula.tilelang.frontend import loops
+from tegula.tilelang.frontend.buffers import Buffer, BufferRegion, Indices, region_of
+from tegula.tilelang.frontend.dtypes import DataType
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import constant, plain
+
+_NEARNESS = {ir.Scope.GLOBAL: 0, ir.Scope.SHARED: 1, ir.Scope.FRAGMENT: 2, ir.Scope.LOCAL: 2}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A slice, seen as an array that runs along some of its buffer's axes."""
+
+    region: BufferRegion
+    axes: tuple[int, ...]
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.region.buffer
+
+    @property
+    def scope(self) -> ir.Scope:
+        return self.buffer.storage.scope
+
+    @property
+    def extents(self) -> Indices:
+        return tuple(self.region.extents[axis] for axis in self.axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(constant(extent, f"the shape of this slice of {self.buffer.name}") for extent in self.extents)
+
+    @property
+    def is_region(self) -> bool:
+        return self.buffer.is_direct and all(isinstance(extent, ir.Const) for extent in self.extents)
+
+    def at(self, coords: Sequence[ir.Expr | int]) -> Any:
+        return self.buffer.element(self.region.indices(self.axes, coords))
+
+    def as_region(self) -> ir.Region:
+        return ir.Region(self.buffer.storage.at(*self.region.starts), self.shape, self.axes)
+
+    def resized(self, extents: Sequence[ir.Expr]) -> Tile:
+        new = dict(zip(self.axes, extents, strict=True))
+        sizes = tuple(new.get(axis, ir.ONE) for axis in range(len(self.region.extents)))
+        return replace(self, region=BufferRegion(self.buffer, self.region.starts, sizes))
+
+    def transposed(self) -> Tile:
+        return replace(self, axes=(*self.axes[:-2], self.axes[-1], self.axes[-2]))
+
+
+def tile_of(operand: Any, what: str) -> Tile:
+    """An operand along all of its buffer's axes."""
+    region = region_of(operand, what).fixed()
+    return Tile(region, tuple(range(len(region.extents))))
+
+
+def squeezed(operand: Any, what: str) -> Tile:
+    """An operand along the axes on which it has more than one element."""
+    region = region_of(operand, what).fixed()
+    return Tile(region, region.axes)
+
+
+def has_extent(operand: Any) -> bool:
+    return isinstance(operand, Buffer | BufferRegion)
+
+
+def _from_corner(corner: Tile, other: Tile, what: str) -> Tile:
+    """A tile that starts at an element and has another's shape, with their last axes lined up."""
+    rank, other_rank = len(corner.region.starts), len(other.region.starts)
+    axes = tuple(axis + rank - other_rank for axis in other.axes)
+    if axes and axes[0] < 0:
+        axes = tuple(range(rank - len(axes), rank))
+    if axes and axes[0] < 0:
+        raise KernelError(f"{what}: {corner.buffer.name} has too few dimensions for a tile of shape {_text(other)}")
+    return Tile(corner.region, axes).resized(other.extents)
+
+
+def _text(tile: Tile) -> str:
+    return str(tuple(map(plain, tile.extents)))
+
+
+def _within_buffer(tile: Tile, extents: list[ir.Expr]) -> list[ir.Expr]:
+    """Cut a tile short where it is sure to pass the end of an on-chip buffer."""
+    if tile.scope is ir.Scope.GLOBAL:
+        return extents
+    rooms = [simplify(tile.buffer.extents[axis] - tile.region.starts[axis]) for axis in tile.axes]
+    return [room if proves(room < extent) else extent for room, extent in zip(rooms, extents, strict=True)]
+
+
+def _common_extents(source: Tile, target: Tile, what: str) -> list[ir.Expr]:
+    """The operand nearer to the threads sets the shape, but a copy never writes outside the slice that it is given."""
+    from_source = _NEARNESS[source.scope] >= _NEARNESS[target.scope]
+    extents = []
+    for read, written, axis in zip(source.extents, target.extents, target.axes, strict=True):
+        if read is not written and proves(written < read):
+            at_end = proves(target.region.starts[axis] + written >= target.buffer.extents[axis])
+            if not (from_source and at_end):
+                raise _mismatch(source, target, what)
+        if not from_source:
+            extents.append(written)
+        else:
+            extents.append(read if isinstance(written, ir.Const) else simplify(ir.minimum(read, written)))
+    return _within_buffer(target, _within_buffer(source, extents))
+
+
+def _mismatch(source: Tile, target: Tile, what: str) -> KernelError:
+    shapes = f"{source.buffer.name} gives {_text(source)} but {target.buffer.name} takes {_text(target)}"
+    return KernelError(f"{what}: the shapes differ: {shapes}", "slice both to one shape")
+
+
+def paired(src: Any, dst: Any, what: str) -> tuple[Tile, Tile]:
+    """The operands of a copy as tiles of one shape. An element stands for the tile that starts there."""
+    source, target = squeezed(src, f"the source of {what}"), squeezed(dst, f"the destination of {what}")
+    if not has_extent(src):
+        source = _from_corner(source, target, what)
+    elif not has_extent(dst):
+        target = _from_corner(target, source, what)
+    whole = isinstance(src, Buffer) and isinstance(dst, Buffer)
+    if len(source.axes) != len(target.axes) or (whole and source.extents != target.extents):
+        raise _mismatch(source, target, what)
+    extents = _common_extents(source, target, what)
+    return source.resized(extents), target.resized(extents)
+
+
+def _per_thread(tiles: Sequence[Tile]) -> bool:
+    return bool(current().parallel_nests) or any(tile.scope is ir.Scope.LOCAL for tile in tiles)
+
+
+@contextmanager
+def each_element(*tiles: Tile) -> Iterator[tuple[ir.Var, ...]]:
+    """Loop over tiles of one shape: the block together, or each thread alone if a tile is its own."""
+    extents = tiles[0].extents
+    with loops.nested(extents, vectorize=True) if _per_thread(tiles) else loops.parallel(extents) as coords:
+        for coord, name in zip(coords, "ijklmnopq", strict=False):
+            coord.name = name
+        yield coords
+
+
+def move(source: Tile, target: Tile, change: Callable[[Any], Any] | None = None) -> None:
+    """Copy between tiles of one shape, through a function if there is one."""
+    trace = current()
+    if not source.axes and change is None and ir.Scope.FRAGMENT not in (source.scope, target.scope):
+        target.at(()).assign(source.at(()))
+    elif change is None and source.axes and source.is_region and target.is_region and not _per_thread((source, target)):
+        if all(extent > 0 for extent in source.shape):
+            trace.emit(ir.Copy(source.as_region(), target.as_region()))
+    else:
+        with each_element(source, target) as coords:
+            element = source.at(coords)
+            target.at(coords).assign(element if change is None else change(element))
+
+
+def scratch(name: str, shape: Sequence[int], dtype: DataType, scope: ir.Scope = ir.Scope.FRAGMENT) -> Tile:
+    """A new buffer for the compiler's own use."""
+    return tile_of(Buffer(current().allocate(name, dtype.element, shape, scope), dtype, scope.value), name)
+
+
+def whole_fragment(tile: Tile, dtype: DataType) -> ir.Buffer | None:
+    """The fragment that a tile covers exactly, if there is one."""
+    storage = tile.buffer.storage
+    if tile.scope is ir.Scope.FRAGMENT and tile.is_region and storage.dtype is dtype.element:
+        return storage if tile.shape == storage.extents and tile.axes == tuple(range(len(storage.shape))) else None
+    return None
+
+
+def in_fragment(tile: Tile, dtype: DataType, change: Callable[[Any], Any] | None = None) -> ir.Buffer:
+    """A fragment that holds a tile's elements: its own buffer where that will do."""
+    if change is None and (storage := whole_fragment(tile, dtype)):
+        return storage
+    staged = scratch(f"{tile.buffer.name}_values", tile.shape, dtype)
+    move(tile, staged, change)
+    return staged.buffer.storage

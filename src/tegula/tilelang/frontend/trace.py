@@ -1,0 +1,131 @@
+"""The state of the function being traced: its parameters, the statements so far, and what encloses the next one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from tegula import ir
+from tegula.errors import Loc
+from tegula.tilelang.frontend.mistakes import KernelError, OutsideKernel
+
+_state = threading.local()
+
+
+@dataclass(eq=False)
+class Nest:
+    """A construct of the kernel that is open around the next statement. Names bound inside end with it."""
+
+    kind: str
+    """"kernel", "branch", "threads", "loop", "parallel", or "python loop" for one that runs while tracing."""
+    vars: tuple[ir.Var, ...] = ()
+    is_open: bool = True
+    before: list[ir.Stmt] = field(default_factory=list)
+    """Statements to put ahead of a parallel loop."""
+    after: list[ir.Stmt] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class OpenKernel:
+    """What is known so far of the kernel being built."""
+
+    grid: list[ir.Expr]
+    block_ids: list[ir.Var]
+    thread_shape: list[int]
+    thread: ir.Var
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Further fields of the `ir.Kernel`."""
+    prologue: list[ir.Stmt] = field(default_factory=list)
+    views: dict[ir.Buffer, ir.Buffer] = field(default_factory=dict)
+    """Global buffers that this kernel sees through an annotation."""
+    undo: list[Callable[[], None]] = field(default_factory=list)
+    """Takes back the annotations that hold only within this kernel."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """State that one function of the language leaves for another."""
+
+
+class SizesFound(BaseException):
+    """Ends the first run of an eager function, which only looks for the tensors that give each `T.const`."""
+
+
+class Trace(ir.Builder):
+    """A builder whose location follows the user's running function."""
+
+    def __init__(self, name: str, loc: Loc, constants: Mapping[str, Any] | None = None, probing: bool = False) -> None:
+        super().__init__(loc)
+        self.name = name
+        self.frames: list[FrameType] = []
+        self.nests: list[Nest] = []
+        self.kernel: OpenKernel | None = None
+        self.params: dict[str, Any] = {}
+        self.allocated: list[Any] = []
+        self.requires: list[tuple[ir.Expr, str]] = []
+        self.sources: list[str] = []
+        self.conditions: list[ir.Expr] = []
+        """Those of the open `T.If` blocks."""
+        self.attrs: dict[str, Any] = {}
+        self.constants = None if constants is None else dict(constants)
+        """The value of each `T.const`, in an eager function."""
+        self.probing = probing
+
+    @property
+    def loc(self) -> Loc:
+        loc = None
+        for frame in self.frames:
+            loc = Loc(frame.f_code.co_filename, frame.f_lineno, loc)
+        return loc or self.definition
+
+    @loc.setter
+    def loc(self, loc: Loc) -> None:
+        self.definition = loc
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer = getattr(_state, "trace", None)
+        _state.trace = self
+        try:
+            yield
+        finally:
+            _state.trace = outer
+
+    @contextmanager
+    def nest(self, kind: str, variables: tuple[ir.Var, ...] = ()) -> Iterator[Nest]:
+        nest = Nest(kind, variables)
+        self.nests.append(nest)
+        try:
+            yield nest
+        finally:
+            self.nests.pop().is_open = False
+
+    @property
+    def parallel_nests(self) -> list[Nest]:
+        return [nest for nest in self.nests if nest.kind == "parallel"]
+
+    def open_kernel(self, what: str) -> OpenKernel:
+        if self.kernel is None:
+            raise KernelError(f"{what} can only be used inside `with T.Kernel(...)`")
+        return self.kernel
+
+    def collective(self, what: str) -> None:
+        """Check that all threads can reach this place together."""
+        if self.parallel_nests:
+            raise KernelError(f"{what} cannot be inside T.Parallel", "move it out, or make the loop T.serial")
+
+    def snapshot(self, name: str, value: ir.Expr) -> ir.Expr:
+        # Between kernels there is nowhere to keep a value, so the kernel that uses it reads it.
+        return super().snapshot(name, value) if self.nests else value
+
+
+def tracing() -> bool:
+    return getattr(_state, "trace", None) is not None
+
+
+def current() -> Trace:
+    trace: Trace | None = getattr(_state, "trace", None)
+    if trace is None:
+        raise OutsideKernel("this can only be used inside a function marked @T.prim_func or @tilelang.jit")
+    return trace

@@ -1,0 +1,128 @@
+"""What a program tells the compiler about its buffers and its launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tegula import ir
+from tegula.tilelang.frontend.buffers import Buffer, amend
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import OpenKernel, current
+from tegula.tilelang.frontend.values import constant, describe, expr_of
+from tegula.tilelang.language.customize import alias
+from tegula.tilelang.layout import Fragment, Layout
+
+__all__ = [
+    *("annotate_compile_flags", "annotate_layout", "annotate_min_blocks_per_sm", "annotate_padding"),
+    *("annotate_pass_configs", "annotate_safe_value", "func_attr", "use_swizzle"),
+]
+
+HINTS = frozenset(
+    "assume annotate_l2_hit_ratio annotate_restrict_buffers annotate_producer_reg_dealloc annotate_consumer_reg_alloc "
+    "annotate_ws_schedule no_set_max_nreg disable_warp_group_reg_alloc warpgroup_fence_operand warpgroup_arrive "
+    "warpgroup_commit_batch reads writes block_attr sblock_attr".split()
+)
+"""Advice that cannot change a result, and that the compiler does not need."""
+
+
+def ignore(*args: Any, **kwargs: Any) -> None:
+    """A hint that Tegula has no use for."""
+
+
+def set_max_nreg(reg_count: Any, is_inc: Any) -> None:
+    """Raise or lower the registers of each thread of this warp group."""
+    count = constant(reg_count, "the number of registers")
+    if count % 8 or not 24 <= count <= 256:
+        raise KernelError(f"the number of registers must be a multiple of 8 from 24 to 256, not {count}")
+    current().call("set_max_registers", params=[count, int(bool(is_inc))])
+
+
+def inc_max_nreg(reg_count: Any) -> None:
+    """Raise the registers of each thread of this warp group."""
+    set_max_nreg(reg_count, True)
+
+
+def dec_max_nreg(reg_count: Any) -> None:
+    """Lower the registers of each thread of this warp group."""
+    set_max_nreg(reg_count, False)
+
+
+__all__ += ["dec_max_nreg", "inc_max_nreg", "set_max_nreg"]
+
+
+def use_swizzle(panel_size: Any, order: str = "row", enable: bool = True) -> None:
+    """Visit the blocks in bands of `panel_size` rows or columns of the grid, so that neighbours share the L2 cache."""
+    if order not in ("row", "column", "col"):
+        raise KernelError(f"the order of T.use_swizzle is 'row' or 'column', not {order!r}")
+    if enable:
+        size = constant(panel_size, "panel_size")
+        current().open_kernel("T.use_swizzle").settings["band"] = size if order == "row" else -size
+
+
+def annotate_min_blocks_per_sm(n: Any) -> None:
+    """Leave room for so many blocks on a multiprocessor."""
+    current().open_kernel("T.annotate_min_blocks_per_sm").settings["min_blocks"] = constant(n, "n")
+
+
+def _buffer(value: Any) -> Buffer:
+    if not isinstance(value, Buffer):
+        raise KernelError(f"only a whole buffer can be annotated, not {describe(value)}")
+    return value
+
+
+def _rearrange(kernel: OpenKernel, buffer: Buffer, layout: Layout) -> None:
+    """A layout on a global tensor says where its elements lie, which the host and other kernels can see."""
+    storage, remap = buffer.storage, buffer.remap
+    buffer.storage, buffer.remap = alias(buffer.data, layout.get_output_shape(), buffer.dtype).storage, layout.apply
+
+    def undo() -> None:
+        buffer.storage, buffer.remap = storage, remap
+
+    kernel.undo.append(undo)
+
+
+def annotate_layout(layout_map: Mapping[Any, Layout | Callable[..., Any]]) -> None:
+    """Choose where elements lie: in a global tensor's memory, or in a fragment's threads.
+
+    A shared buffer's layout is a hint, since indexing hides it; the compiler picks a swizzle for how it is used.
+    """
+    kernel = current().open_kernel("T.annotate_layout")
+    for key, given in layout_map.items():
+        buffer = _buffer(key)
+        layout = given if isinstance(given, Layout) else Layout(buffer.shape, given)
+        scope = buffer.storage.scope
+        if scope is ir.Scope.GLOBAL:
+            _rearrange(kernel, buffer, layout)
+        elif scope is ir.Scope.FRAGMENT and isinstance(layout, Fragment) and buffer.is_direct:
+            amend(buffer.storage, layout=layout.for_block(buffer.extents))
+
+
+def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
+    """Choose what this kernel's reads outside a global tensor give, in place of zero."""
+    kernel = current().open_kernel("T.annotate_safe_value")
+    for key, value in safe_value_map.items():
+        storage = _buffer(key).storage
+        filler = expr_of(value, storage.dtype)
+        if not isinstance(filler, ir.Const) or storage.scope is not ir.Scope.GLOBAL:
+            raise KernelError("T.annotate_safe_value maps global tensors to constants")
+        kernel.views[storage] = replace(storage, base=None, origin=storage.root, fill=filler)
+
+
+annotate_padding = annotate_safe_value
+
+
+def func_attr(attrs: Mapping[str, Any]) -> None:
+    """Set attributes of the function."""
+    current().attrs.update(attrs)
+
+
+def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
+    """Give `pass_configs` from inside the function. Those of the caller win."""
+    func_attr({"tilelang_pass_configs": dict(configs)})
+
+
+def annotate_compile_flags(flags: Any) -> None:
+    """Give `compile_flags` from inside the function."""
+    func_attr({"tilelang_compile_flags": [flags] if isinstance(flags, str) else list(flags)})

@@ -1,0 +1,135 @@
+"""Copying and filling tiles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tegula import ir
+from tegula.tilelang.frontend import tiles
+from tegula.tilelang.frontend.buffers import Buffer
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import describe, expr_of, wrap
+from tegula.tilelang.language.barrier import barrier_address
+
+__all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "tma_copy", "transpose"]
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    coalesced_width: Any = None,
+    disable_tma: bool = False,
+    eviction_policy: Any = None,
+    prefer_instruction: Any = None,
+    annotations: Any = None,
+    loop_layout: Any = None,
+) -> None:
+    """Copy a tile, casting its elements. An operand written as one element is the corner of a tile like the other.
+
+    Outside a global tensor a read gives zero and a write is dropped. The compiler chooses the instructions.
+    """
+    tiles.move(*tiles.paired(src, dst, "T.copy"))
+
+
+def _explicit(src: Any, dst: Any, what: str) -> tuple[ir.Region, ir.Region]:
+    current().collective(what)
+    source, target = tiles.paired(src, dst, what)
+    if not (source.is_region and target.is_region):
+        raise KernelError(
+            f"{what} needs slices of constant shape, of tensors with no layout of their own", "use T.copy"
+        )
+    if source.buffer.storage.dtype is not target.buffer.storage.dtype:
+        raise KernelError(f"{what} cannot convert {source.buffer.dtype} to {target.buffer.dtype}", "use T.copy")
+    return source.as_region(), target.as_region()
+
+
+def async_copy(
+    src: Any, dst: Any, *, coalesced_width: Any = None, annotations: Any = None, loop_layout: Any = None
+) -> None:
+    """Start a copy from global to shared memory as a group of its own, for `T.ptx_wait_group` to wait for."""
+    source, target = _explicit(src, dst, "T.async_copy")
+    if (source.buffer.scope, target.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
+        raise KernelError("T.async_copy only copies from global to shared memory", "use T.copy")
+    current().emit(ir.Copy(source, target, "async"))
+    current().call("cp_async_commit")
+
+
+def tma_copy(
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    cluster_mask: int | None = None,
+    leader_scope_threads: Any = None,
+    eviction_policy: Any = None,
+    annotations: Any = None,
+) -> None:
+    """Start a copy on the copy engine.
+
+    A load adds its bytes to what `barrier` awaits, but does not arrive. `T.tma_store_wait` waits for a store.
+    """
+    source, target = _explicit(src, dst, "T.tma_copy")
+    if cluster_mask not in (None, 1):
+        raise KernelError("T.tma_copy with `cluster_mask` is not supported", "let each block load its own copy")
+    scopes = source.buffer.scope, target.buffer.scope
+    if scopes == (ir.Scope.SHARED, ir.Scope.GLOBAL):
+        current().emit(ir.Copy(source, target, "bulk"))
+    elif scopes != (ir.Scope.GLOBAL, ir.Scope.SHARED):
+        raise KernelError("T.tma_copy only copies between global and shared memory", "use T.copy")
+    elif barrier is None:
+        raise KernelError("a load by T.tma_copy requires a barrier", "pass barrier=, from T.alloc_barrier")
+    else:
+        current().emit(ir.Copy(source, target, "bulk", barrier_address(barrier)))
+
+
+def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
+    """Copy a tile with its last two axes swapped."""
+    source, target = (
+        tiles.tile_of(src, "the source of T.transpose"),
+        tiles.tile_of(dst, "the destination of T.transpose"),
+    )
+    if len(source.axes) != len(target.axes):
+        source, target = (tiles.Tile(tile.region, tile.region.axes) for tile in (source, target))
+    if len(source.axes) < 2 or source.transposed().extents != target.extents:
+        raise KernelError(f"T.transpose cannot turn shape {source.region.shape} into {target.region.shape}")
+    tiles.move(source.transposed(), target)
+
+
+def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
+    """Set every element of a buffer or a slice."""
+    tile = tiles.squeezed(buffer, "the operand of T.fill")
+    tile.buffer.filled()
+    filler = current().snapshot("filler", expr_of(value, tile.buffer.dtype.element))
+    if not tile.axes and tile.scope is not ir.Scope.FRAGMENT:
+        tile.at(()).assign(filler)
+        return
+    with tiles.each_element(tile) as coords:
+        tile.at(coords).assign(filler)
+
+
+def clear(buffer: Any, annotations: Any = None) -> None:
+    """Set every element of a buffer or a slice to zero."""
+    fill(buffer, 0)
+
+
+def im2col(
+    img: Any, col: Any, nhw_step: Any, c_step: Any, kernel: Any, stride: Any, dilation: Any, pad: Any, **hints: Any
+) -> None:
+    """Load tile (`nhw_step`, `c_step`) of the matrix whose rows are the patches of an NHWC image."""
+    tile = tiles.squeezed(col, "the destination of T.im2col")
+    if not isinstance(img, Buffer) or len(img.shape) != 4 or len(tile.axes) != 2:
+        raise KernelError(f"T.im2col takes a whole NHWC tensor and a matrix, not {describe(img)} and {describe(col)}")
+    _, height, width, channels = img.shape
+    down, across = ((side + 2 * pad - (kernel - 1) * dilation - 1) // stride + 1 for side in (height, width))
+    with tiles.each_element(tile) as coords:
+        pixel, tap = (
+            step * size + wrap(i) for step, size, i in zip((nhw_step, c_step), tile.shape, coords, strict=True)
+        )
+        row = pixel // across % down * stride + tap // (kernel * channels) * dilation - pad
+        column = pixel % across * stride + tap // channels % kernel * dilation - pad
+        place = (pixel // (down * across), row, column, tap % channels)
+        tile.at(coords).assign(img.element(tuple(index.expr for index in place)))
+
+
+c2d_im2col = im2col

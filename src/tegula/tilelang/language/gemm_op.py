@@ -1,0 +1,127 @@
+"""Matrix products of tiles."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, Literal
+
+from tegula import ir
+from tegula.tilelang.frontend import tiles
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import constant, truth
+
+__all__ = ["GemmWarpPolicy", "gemm", "gemm_v1", "gemm_v2", "wait_wgmma", "warpgroup_wait", "wgmma_gemm"]
+
+
+class GemmWarpPolicy(enum.IntEnum):
+    """How the warps share the result: as the compiler likes, by rows, or by columns."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+_SPLITS: tuple[Literal["any", "rows", "columns"], ...] = ("any", "rows", "columns")
+
+
+def _matrix(operand: Any, name: str, transposed: bool = False) -> tiles.Tile:
+    tile = tiles.tile_of(operand, f"{name} of T.gemm")
+    axes = tile.region.axes if len(tile.region.axes) == 2 else tile.axes[-2:]
+    if len(axes) != 2 or not set(tile.region.axes) <= set(axes):
+        raise KernelError(f"T.gemm multiplies matrices, but {tile.buffer.name} has shape {tile.region.shape} here")
+    if tile.scope not in (ir.Scope.SHARED, ir.Scope.FRAGMENT):
+        message = f"T.gemm takes shared buffers and fragments, but {tile.buffer.name} is {tile.scope.value}"
+        raise KernelError(message, "T.copy it into a buffer from T.alloc_shared first")
+    matrix = tiles.Tile(tile.region, axes)
+    return matrix.transposed() if transposed else matrix
+
+
+def _check(a: tiles.Tile, b: tiles.Tile, c: tiles.Tile) -> None:
+    (m, k), (depth, n) = a.shape, b.shape
+    if k != depth or c.shape != (m, n):
+        shapes = ", ".join(f"{tile.buffer.name} is {tile.shape[0]}x{tile.shape[1]}" for tile in (a, b, c))
+        hint = "they must be MxK, KxN and MxN; check transpose_A and transpose_B"
+        raise KernelError(f"the shapes of T.gemm do not fit: after any transposes, {shapes}", hint)
+    left, right, total = (tile.buffer.dtype.element for tile in (a, b, c))
+    if left is not right and not (left.bits == right.bits == 8 and left.is_float == right.is_float):
+        message = (
+            f"A and B of T.gemm must have the same dtype, but {a.buffer.name} is {left} and {b.buffer.name} is {right}"
+        )
+        raise KernelError(message, "T.copy one into a buffer of the other's type")
+    if left.is_float and not total.is_float:
+        raise KernelError(f"T.gemm cannot add products of {left} into {c.buffer.name}, which is {total}")
+
+
+def _direct(tile: tiles.Tile) -> tiles.Tile:
+    """The tile itself, or for a reshaped fragment a copy that a region can describe."""
+    if tile.is_region:
+        return tile
+    staged = tiles.scratch(f"{tile.buffer.name}_matrix", tile.shape, tile.buffer.dtype, tile.scope)
+    tiles.move(tile, staged)
+    return staged
+
+
+def gemm(
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: Any = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    k_pack: int = 1,
+    wg_wait: int | None = 0,
+    mbar: Any = None,
+    annotations: Any = None,
+) -> None:
+    """`C += A @ B`, or `C = A @ B` with `clear_accum`. float32 operands are multiplied as tf32.
+
+    With `wg_wait=-1` the product is only started, as by `wgmma_gemm`.
+    """
+    trace = current()
+    trace.collective("T.gemm")
+    if mbar is not None:
+        raise KernelError("T.gemm with `mbar` is a Blackwell feature, which Tegula does not compile for")
+    a, b, c = _matrix(A, "A", transpose_A), _matrix(B, "B", transpose_B), _matrix(C, "C")
+    _check(a, b, c)
+    total = _direct(c)
+    trace.emit(
+        ir.Matmul(
+            _direct(a).as_region(),
+            _direct(b).as_region(),
+            total.as_region(),
+            trace.snapshot("accumulate", ~truth(clear_accum)),
+            tf32=a.buffer.dtype.element is ir.FLOAT32,
+            split=_SPLITS[int(policy)],
+            asynchronous=wg_wait == -1 and total is c,
+        )
+    )
+    if total is not c:
+        tiles.move(total, c)
+
+
+gemm_v1 = gemm_v2 = gemm
+
+
+def wgmma_gemm(
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: Any = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    annotations: Any = None,
+) -> None:
+    """Start a product, for `wait_wgmma` to wait for."""
+    gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, wg_wait=-1)
+
+
+def wait_wgmma(id: Any = 0) -> None:
+    """Wait until at most so many of the latest started products are still running."""
+    current().collective("T.wait_wgmma")
+    current().emit(ir.MatmulWait(constant(id, "the number of products to leave running")))
+
+
+warpgroup_wait = wait_wgmma

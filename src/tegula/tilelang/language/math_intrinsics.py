@@ -1,0 +1,354 @@
+"""Scalar math, casts and logic."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tegula import ir
+from tegula.ir.simplify import simplify
+from tegula.tilelang.frontend import control, loops, tiles, vectors
+from tegula.tilelang.frontend.dtypes import DataType
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import (
+    PrimExpr,
+    as_float,
+    binary,
+    constant,
+    expr_of,
+    is_scalar,
+    plain,
+    promoted,
+    truth,
+    wrap,
+)
+from tegula.tilelang.frontend.vectors import HasLanes, Vector, lanes_of, lanewise
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {"Select": control.select, "if_then_else": control.select}
+"""Everything here, by its name in `T`."""
+
+
+def _export(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        FUNCTIONS.update(dict.fromkeys(names or [function.__name__], function))
+        return function
+
+    return register
+
+
+def _of_floats(name: str, op: str) -> None:
+    @lanewise
+    def function(*args: Any, dtype: Any = None) -> PrimExpr:
+        if len(args) != ir.OPERATORS[op].arity:
+            raise KernelError(f"T.{name} takes {ir.OPERATORS[op].arity} operands, not {len(args)}")
+        operands = promoted(*args)
+        if op in ("floor", "ceil", "trunc", "round", "rint") and not operands[0].dtype.is_float:
+            return wrap(operands[0])
+        exact = op.startswith("fast_") and as_float(operands[0]).dtype is not ir.FLOAT32
+        return wrap(ir.apply(op.removeprefix("fast_") if exact else op, *map(as_float, operands)))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The function `{op}` of floats. Integers are taken as float32."
+    FUNCTIONS[name] = function
+
+
+for _name in (
+    "exp exp2 exp10 expm1 log log2 log10 log1p sqrt rsqrt cbrt erf erfc sin cos tan asin acos atan sinh cosh tanh "
+    "asinh acosh atanh atan2 hypot fmod copysign nextafter fma floor ceil trunc isnan isinf isfinite"
+).split():
+    _of_floats(_name, _name)
+for _name, _op in {
+    **{"nearbyint": "rint", "__exp": "fast_exp", "__log": "fast_log", "__log2": "fast_log2", "__sin": "fast_sin"},
+    **{"__cos": "fast_cos", "__tan": "tan", "__exp10": "exp10", "__log10": "log10", "fma2": "fma"},
+}.items():
+    _of_floats(_name, _op)
+
+
+def _of_two(op: str, *names: str) -> None:
+    @lanewise
+    def function(a: Any, b: Any, dtype: Any = None) -> Any:
+        result = binary(op, a, b)
+        return plain(result) if result.dtype.is_signed and type(a) is int and type(b) is int else wrap(result)
+
+    function.__name__ = function.__qualname__ = names[0]
+    function.__doc__ = f"The operator `{op}`, after promotion to one type."
+    FUNCTIONS.update(dict.fromkeys(names, function))
+
+
+for _op, _names in {
+    **{"min": "min Min min2", "max": "max Max max2", "add": "Add add2", "sub": "Sub sub2", "mul": "Mul mul2"},
+    **{"floordiv": "floordiv FloorDiv", "floormod": "floormod FloorMod", "truncdiv": "truncdiv Div div"},
+    **{"truncmod": "truncmod Mod", "shl": "shift_left", "shr": "shift_right", "pow": "pow power pow_of_int"},
+    **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "eq": "EQ", "ne": "NE", "lt": "LT", "le": "LE"},
+}.items():
+    _of_two(_op, *_names.split())
+
+
+def _ieee(name: str, op: str, prepare: Callable[..., tuple[Any, ...]] = lambda *args: args) -> None:
+    @lanewise
+    def function(*args: Any, rounding_mode: str = "rn") -> PrimExpr:
+        if isinstance(args[-1], str):
+            args, rounding_mode = args[:-1], args[-1]
+        if rounding_mode != "rn":
+            raise KernelError(f"T.{name} only rounds to nearest, not by {rounding_mode!r}")
+        operands = prepare(*map(as_float, promoted(*args)))
+        return wrap(ir.apply(op, *operands))
+
+    function.__doc__ = "The correctly rounded operation, which is never fused with another."
+    FUNCTIONS[name] = function
+
+
+_ieee("ieee_add", "add_rn")
+_ieee("ieee_sub", "add_rn", lambda a, b: (a, -b))
+_ieee("ieee_mul", "mul_rn")
+_ieee("ieee_fmaf", "fma")
+_ieee("ieee_fdiv", "div")
+_ieee("ieee_frcp", "div", lambda a: (1.0, a))
+_ieee("ieee_fsqrt", "sqrt")
+
+
+@_export()
+@lanewise
+def ieee_frsqrt(x: Any) -> PrimExpr:
+    """`1 / sqrt(x)`, worked out in float64."""
+    value = as_float(expr_of(x))
+    return wrap(ir.cast(ir.apply("div", 1.0, ir.apply("sqrt", ir.cast(value, ir.FLOAT64))), value.dtype))
+
+
+@_export()
+@lanewise
+def fast_rcp(x: Any) -> PrimExpr:
+    """An approximation of `1 / x`."""
+    value = as_float(expr_of(x))
+    return wrap(ir.apply("fast_div" if value.dtype is ir.FLOAT32 else "div", 1.0, value))
+
+
+@_export()
+@lanewise
+def sigmoid(x: Any) -> PrimExpr:
+    """`1 / (1 + exp(-x))`."""
+    value = as_float(expr_of(x))
+    wide = value if value.dtype.bits >= 32 else ir.cast(value, ir.FLOAT32)
+    return wrap(ir.cast(ir.apply("div", 1.0, ir.apply("exp", -wide) + 1.0), value.dtype))
+
+
+@_export()
+@lanewise
+def ldexp(x: Any, exponent: Any) -> PrimExpr:
+    """`x * 2 ** exponent`."""
+    value = as_float(expr_of(x))
+    return wrap(ir.cast(ir.cast(value, ir.FLOAT64) * ir.apply("exp2", expr_of(exponent, ir.FLOAT64)), value.dtype))
+
+
+@_export("round")
+@lanewise
+def round_(x: Any, rounding_mode: str | None = "ties-to-even") -> PrimExpr:
+    """The nearest whole number. Ties go to the even one, or with "ties-away-from-zero" outward."""
+    ops = {None: "rint", "ties-to-even": "rint", "ties-away-from-zero": "round"}
+    if rounding_mode not in ops:
+        raise KernelError(f"{rounding_mode!r} is not a rounding mode", "use 'ties-to-even' or 'ties-away-from-zero'")
+    value = expr_of(x)
+    return wrap(ir.apply(ops[rounding_mode], value) if value.dtype.is_float else value)
+
+
+@_export("abs", "abs2")
+@lanewise
+def abs_(x: Any) -> PrimExpr:
+    """The magnitude."""
+    return abs(wrap(expr_of(x)))
+
+
+@_export()
+@lanewise
+def bitwise_not(x: Any) -> PrimExpr:
+    """Every bit flipped."""
+    return ~wrap(expr_of(x))
+
+
+def _counting_bits(op: str, name: str, doc: str) -> None:
+    @lanewise
+    def function(x: Any) -> PrimExpr:
+        value = expr_of(x)
+        if not value.dtype.is_integer:
+            raise KernelError(f"T.{name} needs an integer, not a {value.dtype}")
+        count = ir.apply(op, value)
+        return wrap(count if op == "popcount" else ir.cast(count, ir.INT32))
+
+    function.__doc__ = doc
+    FUNCTIONS[name] = function
+
+
+_counting_bits("popcount", "popcount", "The number of set bits.")
+_counting_bits("clz", "clz", "The number of zero bits above the highest set one.")
+_counting_bits("ffs", "__ffs", "The place of the lowest set bit, counted from one; zero if there is none.")
+
+
+@_export("__fns")
+def nth_set_bit(mask: Any, base: Any, offset: Any) -> PrimExpr:
+    """The place of the `offset`-th set bit from bit `base`, downward for a negative offset; all ones for none."""
+    trace = current()
+    bits, start, count = (trace.snapshot("operand", expr_of(v, ir.INT64)) for v in (mask, base, offset))
+    found, left = trace.allocate("found", ir.UINT32).at(), trace.allocate("left", ir.INT64).at()
+    trace.store(found, 0xFFFFFFFF)
+    trace.store(left, ir.maximum(ir.apply("abs", count), 1))
+    with trace.for_("step", ir.select(ir.equal(count, 0), 1, 32)) as step:
+        place = ir.select(count < 0, start - step, start + step)
+        with trace.when((place >= 0) & (place < 32) & truth(bits >> place & 1)):
+            trace.store(left, left.load - 1)
+            trace.store(found, ir.select(ir.equal(left.load, 0), ir.cast(place, ir.UINT32), found.load))
+    return wrap(trace.let("found", found.load))
+
+
+@_export()
+def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
+    """A value brought within two bounds."""
+    return FUNCTIONS["min"](FUNCTIONS["max"](dst, min_val), max_val)
+
+
+@_export("ceildiv", "cdiv")
+def ceildiv(lhs: Any, rhs: Any) -> Any:
+    """The quotient rounded up, for a positive divisor."""
+    result = (lhs + rhs - 1) // rhs
+    return wrap(simplify(result.expr)) if isinstance(result, PrimExpr) else int(result)
+
+
+@_export()
+def align_up(x: Any, y: Any) -> Any:
+    """The least multiple of `y` that is not below `x`."""
+    return ceildiv(x, y) * y
+
+
+@_export()
+def infinity(dtype: Any) -> PrimExpr:
+    """Infinity, or the greatest value of a float type that has none."""
+    kind = DataType(dtype)
+    if not kind.element.is_float:
+        raise KernelError(f"{kind} has no infinity", "use T.max_value")
+    return wrap(ir.Const(math.inf, kind.element))
+
+
+def _limits(dtype: ir.DType) -> tuple[ir.Const, ir.Const]:
+    if not dtype.is_float:
+        return ir.Const(dtype.limits[0], dtype), ir.Const(dtype.limits[1], dtype)
+    import ml_dtypes
+
+    facts = ml_dtypes.finfo(getattr(ml_dtypes, dtype.name, dtype.name))
+    return ir.Const(float(facts.min), dtype), ir.Const(float(facts.max), dtype)
+
+
+@_export()
+def min_value(dtype: Any) -> PrimExpr:
+    """The least finite value of a type."""
+    return wrap(_limits(DataType(dtype).element)[0])
+
+
+@_export()
+def max_value(dtype: Any) -> PrimExpr:
+    """The greatest finite value of a type."""
+    return wrap(_limits(DataType(dtype).element)[1])
+
+
+@_export()
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
+    """A value converted to another type. Floats round to nearest, or with `round="rz"` toward zero."""
+    kind = DataType(dtype)
+    if round not in ("", "rn", "rz") or rbits is not None or sat is not True:
+        raise KernelError("T.cast supports round='rn' and round='rz', always saturating; the rest needs Blackwell")
+    if round == "rz" and kind.element.is_float:
+        return lanewise(lambda x: wrap(ir.Apply("cast_rz", (as_float(expr_of(x)),), kind.element)))(value)
+    return vectors.convert(value, kind)
+
+
+@_export()
+def Cast(dtype: Any, value: Any) -> Any:
+    """`cast`, with the type first."""
+    return cast(value, dtype)
+
+
+@_export()
+def reinterpret(value: Any, dtype: Any) -> Any:
+    """A value's bits as another type of the same size. The type may come first."""
+    if not (is_scalar(value) or isinstance(value, HasLanes)):
+        value, dtype = dtype, value
+    return vectors.reinterpret(value, DataType(dtype))
+
+
+@_export("And", "all")
+def And(*conditions: Any) -> PrimExpr:
+    """Whether all conditions hold. Each is read only if those before it hold."""
+    return wrap(
+        functools.reduce(lambda a, b: ir.select(a, b, ir.FALSE) if b.reads_memory else a & b, map(truth, conditions))
+    )
+
+
+@_export("Or", "any")
+def Or(*conditions: Any) -> PrimExpr:
+    """Whether any condition holds. Each is read only if none before it holds."""
+    return wrap(
+        functools.reduce(lambda a, b: ir.select(a, ir.TRUE, b) if b.reads_memory else a | b, map(truth, conditions))
+    )
+
+
+@_export()
+def Not(a: Any) -> PrimExpr:
+    """Whether a condition fails."""
+    return wrap(~truth(a))
+
+
+def _over_elements(op: str, buffer: Any) -> PrimExpr:
+    trace, tile = current(), tiles.squeezed(buffer, "the operand")
+    result = trace.allocate("verdict", ir.BOOL).at()
+    trace.store(result, op == "and")
+    with loops.nested(tile.extents) as coords:
+        trace.store(result, ir.apply(op, result.load, truth(tile.at(coords))))
+    return wrap(trace.let("verdict", result.load))
+
+
+@_export()
+def any_of(buffer: Any) -> PrimExpr:
+    """Whether any element of a buffer or a slice is not zero."""
+    return _over_elements("or", buffer)
+
+
+@_export()
+def all_of(buffer: Any) -> PrimExpr:
+    """Whether no element of a buffer or a slice is zero."""
+    return _over_elements("and", buffer)
+
+
+@_export()
+def likely(cond: Any) -> Any:
+    """The condition itself."""
+    return cond
+
+
+@_export()
+def Ramp(base: Any, stride: Any, lanes: Any) -> Vector:
+    """The vector `base, base + stride, ...`."""
+    return Vector(base + stride * lane for lane in range(constant(lanes, "lanes")))
+
+
+@_export()
+def Broadcast(value: Any, lanes: Any) -> Vector:
+    """A vector with one value in every lane."""
+    return Vector([value] * constant(lanes, "lanes"))
+
+
+@_export()
+def Shuffle(vectors: Any, indices: Any) -> Any:
+    """The chosen lanes of some vectors laid end to end."""
+    lanes = Vector(vectors).lanes()
+    chosen = [lanes[constant(index, "a lane")] for index in indices]
+    return chosen[0] if len(chosen) == 1 else Vector(chosen)
+
+
+@_export()
+def extract_lane(vector: Any, lane: Any) -> Any:
+    """One lane of a vector."""
+    lanes, number = lanes_of(vector), constant(lane, "a lane")
+    if not 0 <= number < len(lanes):
+        raise KernelError(f"lane {number} is out of bounds for a vector of {len(lanes)}")
+    return lanes[number]

@@ -1,0 +1,197 @@
+"""Exchanging values between threads: shuffles, votes and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from tegula import ir
+from tegula.targets import WARP
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import PrimExpr, constant, expr_of, truth, wrap
+from tegula.tilelang.frontend.vectors import lanewise
+from tegula.tilelang.language.barrier import predicate_of
+from tegula.tilelang.language.kernel import get_thread_binding
+from tegula.tilelang.language.reduce_op import Monoid
+
+__all__ = [
+    *("activemask", "all_sync", "any_sync", "attr", "ballot", "ballot_sync", "comm_reducer", "match_all_sync"),
+    *("match_any_sync", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shuffle_elect", "sync_warp"),
+    *("tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down"),
+    *("tvm_warp_shuffle_up", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min"),
+    "warp_reduce_sum",
+]
+
+_ALL = 0xFFFFFFFF
+
+
+def _mask(mask: Any) -> ir.Expr:
+    return expr_of(mask, ir.UINT32)
+
+
+@lanewise
+def _shuffle(value: Any, lane: Any, *, mode: str, width: Any = WARP, mask: Any = _ALL) -> PrimExpr:
+    moved = expr_of(value)
+    operands = _mask(mask), moved, expr_of(lane, ir.INT32), expr_of(width, ir.INT32)
+    return wrap(current().call_for(moved.dtype, "shuffle", *operands, params=[mode]))
+
+
+def _by_distance(mode: str, source: str) -> Callable[..., Any]:
+    def function(value: Any, delta: Any, width: Any = WARP, mask: Any = _ALL) -> Any:
+        return _shuffle(value, delta, mode=mode, width=width, mask=mask)
+
+    function.__doc__ = f"The value in the lane {source}, within groups of `width` lanes."
+    return function
+
+
+shfl_xor = _by_distance("xor", "whose number differs by the bits of `delta`")
+shfl_up = _by_distance("up", "`delta` below")
+shfl_down = _by_distance("down", "`delta` above")
+
+
+def shfl_sync(value: Any, srcLane: Any, width: Any = WARP, mask: Any = _ALL) -> Any:
+    """The value in lane `srcLane`, within groups of `width` lanes."""
+    if isinstance(value, int) and value == _ALL:  # before 0.1.9 the mask came first
+        value, srcLane, width, mask = srcLane, width, WARP if isinstance(mask, int) and mask == _ALL else mask, _ALL
+    return _shuffle(value, srcLane, mode="idx", width=width, mask=mask)
+
+
+def _with_mask_first(mode: str) -> Callable[..., Any]:
+    return lambda mask, value, lane, width, warp_size=WARP: _shuffle(value, lane, mode=mode, width=width, mask=mask)
+
+
+tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_with_mask_first, ("idx", "up", "down"))
+
+
+def sync_warp(mask: Any = None) -> None:
+    """Wait for the lanes of the warp."""
+    current().call("sync_warp", _mask(_ALL if mask is None else mask))
+
+
+def _vote(kind: str, predicate: Any, mask: Any) -> PrimExpr:
+    vote = current().call_for(ir.BOOL, "vote", _mask(mask), predicate_of(predicate), params=[kind])
+    return wrap(ir.cast(vote, ir.INT32))
+
+
+def any_sync(predicate: Any, mask: Any = _ALL) -> PrimExpr:
+    """Whether the predicate holds in any lane."""
+    return _vote("any", predicate, mask)
+
+
+def all_sync(predicate: Any, mask: Any = _ALL) -> PrimExpr:
+    """Whether the predicate holds in every lane."""
+    return _vote("all", predicate, mask)
+
+
+def ballot_sync(predicate: Any, mask: Any = _ALL) -> PrimExpr:
+    """A uint64 with a bit for each lane in which the predicate holds."""
+    return wrap(ir.cast(current().call_for(ir.UINT32, "ballot", _mask(mask), predicate_of(predicate)), ir.UINT64))
+
+
+def activemask() -> PrimExpr:
+    """A uint64 with a bit for each lane that runs this together."""
+    return wrap(ir.cast(current().call_for(ir.UINT32, "active_mask"), ir.UINT64))
+
+
+ballot, tvm_warp_activemask = ballot_sync, activemask
+
+
+def match_any_sync(value: Any, mask: Any = _ALL) -> PrimExpr:
+    """A bit for each lane that has the same value."""
+    return wrap(current().call_for(ir.UINT32, "match_any", _mask(mask), expr_of(value)))
+
+
+def match_all_sync(value: Any, mask: Any = _ALL) -> PrimExpr:
+    """`mask` if all its lanes have one value, and otherwise zero."""
+    return wrap(ir.select(ir.equal(match_any_sync(value, mask).expr, _mask(mask)), _mask(mask), 0))
+
+
+def shuffle_elect(thread_extent: Any) -> PrimExpr:
+    """True in one thread of every `thread_extent`, or for 0 in one thread of the block."""
+    thread, extent = current().open_kernel("T.shuffle_elect").thread, constant(thread_extent, "thread_extent")
+    return wrap(ir.equal(thread % extent if extent else thread, 0))
+
+
+def _butterfly(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr], stride: int, span: int) -> ir.Expr:
+    """Combine the lanes `stride` apart within each `span` of lanes; both are powers of two."""
+    value = current().snapshot("value", value)
+    while span > stride:
+        span //= 2
+        value = combine(value, shfl_xor(value, span).expr)
+    return value
+
+
+def _warp_reduction(kind: str) -> Callable[[Any], PrimExpr]:
+    def function(value: Any) -> PrimExpr:
+        own = expr_of(value)
+        return wrap(_butterfly(own, Monoid.named(kind, own.dtype), 1, WARP))
+
+    function.__doc__ = f"The {kind} of a value over the warp, in every lane."
+    return function
+
+
+warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ("sum", "max", "min"))
+warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ("bitand", "bitor"))
+
+
+@dataclass(frozen=True)
+class comm_reducer:  # noqa: N801
+    """A commutative function and its identity, for `tvm_thread_allreduce`."""
+
+    combiner: Callable[[Any, Any], Any]
+    identity: list[Any]
+
+
+@contextmanager
+def _reduce_scope(reducer: comm_reducer) -> Iterator[None]:
+    notes = current().open_kernel("a reduce_scope").notes
+    notes["reducer"] = reducer
+    yield
+    del notes["reducer"]
+
+
+@contextmanager
+def _hint() -> Iterator[None]:
+    yield
+
+
+def attr(node: Any, attr_key: str, value: Any) -> Any:
+    """Annotate a block. Only "reduce_scope" means something: it gives `tvm_thread_allreduce` its function."""
+    return _reduce_scope(node) if attr_key == "reduce_scope" else _hint()
+
+
+def tvm_thread_allreduce(count: Any, value: Any, condition: Any, out: Any, *threads: Any, dtype: Any = None) -> None:
+    """Combine a value over the threads that differ only in the given indices, and store it in each one's `out`."""
+    trace = current()
+    kernel = trace.open_kernel("T.tvm_thread_allreduce")
+    reducer, shape = kernel.notes.get("reducer"), kernel.thread_shape
+    if reducer is None or constant(count, "count") != 1:
+        raise KernelError('T.tvm_thread_allreduce takes one value, inside `with T.attr(..., "reduce_scope", ...)`')
+    dims = [dim for dim in range(3) if shape[dim] > 1 and any(get_thread_binding(dim).same_as(t) for t in threads)]
+    if len(dims) != sum(isinstance(thread, PrimExpr) and not isinstance(thread.expr, ir.Const) for thread in threads):
+        raise KernelError("T.tvm_thread_allreduce runs over indices from T.get_thread_binding")
+    own = expr_of(value)
+    own = ir.select(truth(condition), own, expr_of(reducer.identity[0], own.dtype))
+
+    def combine(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        return expr_of(reducer.combiner(wrap(a), wrap(b)), own.dtype)
+
+    for dim in dims:
+        stride, span = prod(shape[:dim]), prod(shape[: dim + 1])
+        if WARP % span == 0 and prod(shape) % WARP == 0:
+            own = _butterfly(own, combine, stride, span)
+            continue
+        shared = trace.allocate("exchange", own.dtype, [prod(shape)], ir.Scope.SHARED)
+        total, first = trace.allocate("total", own.dtype).at(), kernel.thread - get_thread_binding(dim).expr * stride
+        trace.store(shared.at(kernel.thread), own)
+        trace.emit(ir.Barrier())
+        trace.store(total, shared[first])
+        with trace.for_("peer", shape[dim], start=1) as peer:
+            trace.store(total, combine(total.load, shared[first + peer * stride]))
+        trace.emit(ir.Barrier())
+        own = total.load
+    out.assign(own)

@@ -1,0 +1,128 @@
+"""A map from a fragment's indices to the threads and registers that hold its elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tegula import ir
+from tegula.layout import Digit, FragmentLayout
+from tegula.tilelang.frontend.buffers import flatten
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import constant, plain, wrap
+from tegula.tilelang.layout.layout import Layout, as_indices
+
+__all__ = ["Fragment", "make_fully_replicated_layout_fragment"]
+
+_NUMPY: dict[str, Any] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "cast": np.positive},
+    **{"floordiv": np.floor_divide, "floormod": np.remainder},
+}
+
+
+def _tabulate(expr: ir.Expr, grids: dict[ir.Expr, Any]) -> Any:
+    """An expression's value at every point, or None if it is more than plain arithmetic."""
+    values = dict(grids)
+    for node in ir.nodes(expr, skip=values.__contains__):
+        if isinstance(node, ir.Const):
+            values[node] = node.value
+        elif isinstance(node, ir.Apply) and node.op in _NUMPY:
+            values[node] = _NUMPY[node.op](*(values[arg] for arg in node.args))
+        else:
+            return None
+    return values[expr]
+
+
+def _runs(line: Any) -> list[tuple[int, int, int]] | None:
+    """Cut a coordinate into digits along which a number grows evenly: (extent, stride, growth) for each."""
+    digits, stride = [], 1
+    while stride < len(line):
+        picks = line[::stride]
+        uneven = np.flatnonzero(picks != np.arange(len(picks)) * picks[1])
+        extent = int(uneven[0]) if len(uneven) else len(picks)
+        if extent < 2 or len(picks) % extent:
+            return None
+        digits.append((extent, stride, int(picks[1])))
+        stride *= extent
+    return digits
+
+
+class Fragment(Layout):
+    """Element `indices` is held by thread `forward_thread_fn(*indices)`, in register `forward_index_fn(*indices)`.
+
+    `forward_fn` gives both at once. With `replicate`, the thread's function takes the number of the copy as well.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[Any],
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        self.copies = constant(replicate, "replicate")
+        self.copy = ir.index_var("copy", self.copies)
+        extra = [wrap(self.copy)] if self.copies > 1 else []
+
+        def register(*indices: Any) -> Any:
+            if forward_fn is not None:
+                thread, place = forward_fn(*indices, *extra)
+            else:
+                assert forward_thread_fn is not None, "T.Fragment needs forward_fn or forward_thread_fn"
+                thread, place = (
+                    forward_thread_fn(*indices, *extra),
+                    forward_index_fn(*indices) if forward_index_fn else (),
+                )
+            (self.holder,) = as_indices(thread)
+            return place
+
+        super().__init__(shape, register)
+
+    def get_thread_size(self) -> int:
+        """How many threads hold it."""
+        return self.holder.range.high + 1
+
+    def map_forward_thread(self, indices: Sequence[Any]) -> list[Any]:
+        """The thread that holds an element's first copy."""
+        values = {self.copy: ir.ZERO, **dict(zip(self.vars, as_indices(indices), strict=True))}
+        return [plain(ir.substitute(self.holder, values))]
+
+    def for_block(self, extents: Sequence[ir.Expr]) -> FragmentLayout | None:
+        """The same threads as digits, for a tile of the open kernel; None if digits cannot say it."""
+        if tuple(extents) != self.extents or any(extent.vars for extent in extents):
+            return None
+        shape = (*(extent.range.low for extent in extents), self.copies)
+        grids = np.indices(shape, sparse=True)
+        table = _tabulate(self.holder, dict(zip((*self.vars, self.copy), grids, strict=True)))
+        if table is None:
+            return None
+        table = np.broadcast_to(table, shape)
+        threads, registers, rebuilt = [], [], 0
+        for axis in reversed(range(len(shape))):
+            runs = _runs(table[tuple(slice(None) if other == axis else 0 for other in range(len(shape)))])
+            if runs is None:
+                return None
+            for extent, stride, growth in runs:
+                digit = Digit(extent, axis, stride) if axis < len(extents) else Digit(extent, None, 0)
+                (threads if growth else registers).append((growth, digit))
+                rebuilt = rebuilt + grids[axis] // stride % extent * growth
+        threads.sort(key=lambda pair: pair[0])
+        dense = all(growth == prod(d.extent for _, d in threads[:place]) for place, (growth, _) in enumerate(threads))
+        layout = FragmentLayout(shape[:-1], tuple(d for _, d in threads), tuple(d for _, d in registers))
+        block = prod(current().open_kernel("a fragment's layout").thread_shape)
+        fits = dense and bool(np.all(rebuilt == table)) and layout.is_valid and layout.thread_count == block
+        return layout if fits and all(nest.kind != "threads" for nest in current().nests) else None
+
+
+def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment:
+    """Every thread holds every element."""
+    extents = as_indices(buffer.shape)
+
+    def place(*indices: Any) -> Any:
+        return indices[-1] if threads > 1 else 0, flatten(as_indices(indices[: len(extents)]), extents)
+
+    return Fragment(buffer.shape, place, replicate=threads)

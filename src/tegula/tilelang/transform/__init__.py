@@ -1,0 +1,19 @@
+"""The switches of the compiler's passes. TVM's passes themselves are refused by name."""
+
+from typing import Any
+
+from tegula.tilelang import refusals
+from tegula.tilelang.transform.pass_config import PassConfigKey, PassContext
+
+__all__ = ["PassConfigKey", "PassContext", "get_pass_context", "simplify_prim_func"]
+
+get_pass_context = PassContext.current
+
+
+def simplify_prim_func(func: Any) -> Any:
+    """The function itself: every kernel is simplified when it is compiled."""
+    return func
+
+
+def __getattr__(name: str) -> Any:
+    return refusals.internal("tilelang.transform", name)
