@@ -16,9 +16,13 @@ from tegula.tuning.trial import Trial
 
 TIMEOUT = "TEGULA_RAY_TIMEOUT"
 _DEFAULT_SECONDS = 300
+_START_SECONDS = 300
 
 
 class _Worker:
+    def start(self) -> float:
+        return 0.0
+
     def time(self, kernel: bytes, target: str, device: str, warmup: float, rep: float, *memory: Any) -> float:
         place = locate(target=target)
         if place.index is not None and records.device_name(place) != device:
@@ -28,7 +32,8 @@ class _Worker:
 
 @dataclass(frozen=True)
 class _Job:
-    number: int
+    number: int | None
+    """The trial that the worker is on. None while it starts, which does not count against any trial."""
     worker: Any
     deadline: float
 
@@ -56,27 +61,30 @@ def time_trials(
     spawn = ray.remote(**needs)(_Worker).remote
     target = f"cuda:sm_{place.target.gpu.capability}" if place.target.gpu else "cpu"
     packer, waiting = parcel.Packer(ray.put), list(trials)
-    idle: list[Any] = []
-    running: dict[Any, _Job] = {}
+    jobs: dict[Any, _Job] = {}
     try:
-        while waiting or running:
-            while waiting and len(running) < slots:
-                number, worker = waiting.pop(0), idle.pop() if idle else spawn()
-                kernel, memory = packer.pack(trials[number])
-                call = worker.time.remote(kernel, target, records.device_name(place), warmup, rep, *memory)
-                running[call] = _Job(number, worker, time.monotonic() + limit)
-            first = min(running, key=lambda call: running[call].deadline)
-            ready, _ = ray.wait(list(running), timeout=max(running[first].deadline - time.monotonic(), 0))
-            job = running.pop(ready[0] if ready else first)
-            result = _result(ray, ready[0]) if ready else TimeoutError(f"the trial took over {limit:g} s")
-            if isinstance(result, float | ResourceError):
-                idle.append(job.worker)
-            else:  # its device may be unusable now
+        while waiting or any(job.number is not None for job in jobs.values()):
+            while len(jobs) < min(slots, len(waiting) + sum(job.number is not None for job in jobs.values())):
+                worker = spawn()
+                jobs[worker.start.remote()] = _Job(None, worker, time.monotonic() + _START_SECONDS)
+            first = min(jobs, key=lambda call: jobs[call].deadline)
+            ready, _ = ray.wait(list(jobs), timeout=max(jobs[first].deadline - time.monotonic(), 0))
+            call = ready[0] if ready else first
+            result = _result(ray, call) if ready else TimeoutError(f"the trial took over {limit:g} s")
+            job = jobs.pop(call)
+            if waiting and isinstance(result, float | ResourceError):
+                kernel, memory = packer.pack(trials[number := waiting.pop(0)])
+                call = job.worker.time.remote(kernel, target, records.device_name(place), warmup, rep, *memory)
+                jobs[call] = _Job(number, job.worker, time.monotonic() + limit)
+            else:  # it is not needed, or its device may be unusable now
                 ray.kill(job.worker)
-            yield job.number, result
+            if job.number is not None:
+                yield job.number, result
+            elif isinstance(result, Exception) and not (slots := slots - 1):
+                raise ToolchainError("no Ray worker could start: each needs Tegula, and a device that is free")
     finally:
-        for worker in [*idle, *(job.worker for job in running.values())]:
-            ray.kill(worker)
+        for job in jobs.values():
+            ray.kill(job.worker)
 
 
 def _resources(ray: Any, place: Place) -> tuple[dict[str, float], int]:
