@@ -7,10 +7,9 @@ question about a polynomial becomes a guard on its span.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
-from math import prod
+from functools import reduce
 from typing import NamedTuple
 
 from tegula import ir
@@ -173,26 +172,25 @@ class Arithmetic:
     def _span(self, polynomial: Polynomial) -> Span:
         low = high = _wide(0)
         for monomial, factor in polynomial.terms.items():
-            spans = [self._atom_span(atom) for atom in monomial]
             self._require(abs(factor) <= (_LARGEST_COEFFICIENT if monomial else _SAFE_PRODUCT))
-            if len(spans) > 1:
-                self._require(all(self.context.assume(span.low >= 0) for span in spans))
-            least, most = (self._product(span[end] for span in spans) * _wide(factor) for end in (0, 1))
-            low, high = (low + least, high + most) if factor > 0 else (low + most, high + least)
+            span = reduce(self._product, map(self._atom_span, monomial)) if monomial else Span(_wide(1), _wide(1))
+            if _magnitude(span) * abs(factor) > _SAFE_PRODUCT:
+                self._require_small(span)
+            least, most = (end * _wide(factor) for end in span[:: 1 if factor > 0 else -1])
+            low, high = low + least, high + most
         return Span(simplify(low), simplify(high))
 
-    def _product(self, factors: Iterable[ir.Expr]) -> ir.Expr:
-        """A product that can still be multiplied by a coefficient without overflow."""
-        total = _wide(1)
-        for factor in factors:
-            if prod(max(-side.range.low, side.range.high) for side in (total, factor)) > _SAFE_PRODUCT:
-                total, factor = self._small(total), self._small(factor)
-            total = total * factor
-        return self._small(total)
+    def _product(self, a: Span, b: Span) -> Span:
+        if _magnitude(a) * _magnitude(b) > _SAFE_PRODUCT:
+            self._require_small(a, b)
+        if self.context.assume(a.low >= 0) and self.context.assume(b.low >= 0):
+            return Span(a.low * b.low, a.high * b.high)
+        corners = [left * right for left in a for right in b]
+        return Span(reduce(ir.minimum, corners), reduce(ir.maximum, corners))
 
-    def _small(self, bound: ir.Expr) -> ir.Expr:
-        self._require(self.context.assume(ir.all_of((bound >= -_LARGEST - 1, bound <= _LARGEST + 1))))
-        return bound
+    def _require_small(self, *spans: Span) -> None:
+        ends = (end for span in spans for end in span)
+        self._require(all(self.context.assume((end >= -_LARGEST - 1) & (end <= _LARGEST + 1)) for end in ends))
 
     @staticmethod
     def _require(condition: bool) -> None:
@@ -232,6 +230,10 @@ class Arithmetic:
 
 def _wide(value: ir.Expr | int) -> ir.Expr:
     return ir.cast(value, ir.INT64)
+
+
+def _magnitude(span: Span) -> int:
+    return max(max(-end.range.low, end.range.high) for end in span)
 
 
 def is_shallow(*roots: ir.Expr) -> bool:

@@ -1,0 +1,85 @@
+"""Random programs in both languages must give, on every target, exactly what NumPy gives.
+
+`TEGULA_FUZZ=1000:2000 pytest tests/fuzz` runs other seeds than the usual few. A failure is shrunk before it is shown.
+"""
+
+import os
+import runpy
+import time
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from tegula.errors import ResourceError
+
+from .programs import BATCH, MARGIN, generate, smaller
+from .reference import UNTOUCHED, Unsuitable, evaluate, inputs_for
+from .sources import source_of
+
+SEEDS = range(*map(int, os.environ.get("TEGULA_FUZZ", "0:6").split(":")))
+SHRINKING_SECONDS = float(os.environ.get("TEGULA_FUZZ_SHRINK", "60"))
+_serials = count()
+
+
+def placed(values, tensor, device, margin):
+    """A tensor with the given padding and order, inside its margins; and all of its memory."""
+    values = torch.as_tensor(values).to(getattr(torch, tensor.dtype))
+    values = values.mT if tensor.column_major else values
+    memory = torch.nn.functional.pad(values, (0, tensor.padding), value=UNTOUCHED).contiguous().to(device)
+    whole = memory.mT if tensor.column_major else memory
+    return whole[:, margin : margin + tensor.rows, margin : margin + tensor.cols], memory
+
+
+def fault(program, device, folder):
+    """What goes wrong with a program, as its kind and a report; or None."""
+    arrays = inputs_for(program)
+    expected = evaluate(program, arrays)
+    inputs = [placed(array, tensor, device, MARGIN)[0] for array, tensor in zip(arrays, program.inputs, strict=True)]
+    blanks = (placed(np.full((BATCH, t.rows, t.cols), UNTOUCHED), t, device, 0) for t in program.outputs)
+    outputs, memories = zip(*blanks, strict=True)
+    path = folder / f"program_{next(_serials)}.py"
+    path.write_text(source := source_of(program, [x.stride() for x in (*inputs, *outputs)]))
+    try:
+        runpy.run_path(str(path))["launch"](inputs, list(outputs))
+    except ResourceError as error:
+        raise Unsuitable from error
+    except Exception as error:
+        return type(error), f"{type(error).__name__}: {error}\n\n{path}\n{source}"
+    for number, (memory, values, tensor) in enumerate(zip(memories, expected, program.outputs, strict=True)):
+        wanted = placed(values, tensor, "cpu", 0)[1]
+        if len(wrong := (memory.cpu() != wanted).nonzero()):
+            at = tuple(wrong[0].tolist())
+            summary = f"{len(wrong)} wrong elements, such as y{number}{list(at)} = {memory[at]}, not {wanted[at]}"
+            return "wrong", f"{summary}\n\n{program.inputs}\n{program.outputs}\n{path}\n{source}"
+    return None
+
+
+def shrunk(program, found, run):
+    """The report on the simplest program that fails in the same way."""
+    deadline, tried = time.monotonic() + SHRINKING_SECONDS, 0
+    while tried < len(candidates := list(smaller(program))) and time.monotonic() < deadline:
+        try:
+            again = run(candidates[tried])
+        except Unsuitable:
+            again = None
+        if again and again[0] == found[0]:
+            program, found = candidates[tried], again
+        else:
+            tried += 1
+    return found[1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("language", ["triton", "tilelang"])
+def test_a_random_program_agrees_with_numpy(language, seed, device, tmp_path):
+    for attempt in range(20):
+        program = generate(language, f"{language} {seed} {attempt}")
+        try:
+            found = fault(program, device, tmp_path)
+        except Unsuitable:
+            continue
+        assert not found, shrunk(program, found, lambda simpler: fault(simpler, device, tmp_path))
+        return
+    pytest.fail("no suitable program came of this seed")
