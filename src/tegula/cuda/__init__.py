@@ -16,6 +16,7 @@ from tegula.cuda.schedule.plan import schedules
 from tegula.errors import ResourceError
 from tegula.passes.cleanup import clean
 from tegula.passes.context import Context
+from tegula.passes.hoist import hoist_divisions
 from tegula.targets import Gpu
 
 __all__ = ["lower"]
@@ -29,7 +30,7 @@ def lower(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     kernel = infer_layouts(kernel, context)  # before scheduling, which must see its conversions and registers
     kernel = _first_that_fits(kernel, gpu, context)
     kernel = place_barriers(kernel, context)  # after the memory plan, since buffers share bytes
-    return to_threads(kernel, gpu, context)
+    return hoist_divisions(to_threads(kernel, gpu, context))
 
 
 def _first_that_fits(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:

@@ -11,13 +11,14 @@ from tegula.passes.context import Context
 _MOST_TILES = 1 << 30
 
 
-def _tile_count(kernel: ir.Kernel, context: Context) -> ir.Expr | None:
-    """The size of the grid as one 32-bit number, if it is one."""
-    x, y, z = (ir.cast(extent, ir.INT64) for extent in kernel.grid)
-    if not context.assume(x * y * z <= _MOST_TILES):
+def _counted(kernel: ir.Kernel, context: Context) -> tuple[ir.Kernel, ir.Expr] | None:
+    """The kernel with its unused grid axes known to be so, and the grid's size, if that is a 32-bit number."""
+    x, y, z = kernel.grid
+    if context.assume(ir.equal(z, 1)):
+        y, z = ir.ONE if context.assume(ir.equal(y, 1)) else y, ir.ONE
+    if not context.assume(ir.cast(x, ir.INT64) * y * z <= _MOST_TILES):
         return None
-    x, y, z = (ir.cast(extent, ir.INT32) for extent in kernel.grid)
-    return x * y * z
+    return replace(kernel, grid=(x, y, z)), ir.cast(x, ir.INT32) * ir.cast(y, ir.INT32) * ir.cast(z, ir.INT32)
 
 
 def _bind_ids(kernel: ir.Kernel, tile: ir.Expr) -> ir.Block:
@@ -25,17 +26,20 @@ def _bind_ids(kernel: ir.Kernel, tile: ir.Expr) -> ir.Block:
     across, down, _ = (ir.cast(extent, ir.INT32) for extent in kernel.grid)
     b = ir.Builder(kernel.loc)
 
-    def natural(name: str, value: ir.Expr, least: int = 0) -> ir.Var:
+    def natural(name: str, value: ir.Expr, least: int = 0) -> ir.Expr:
+        if isinstance(value, ir.Const):
+            return ir.maximum(value, least)
         var = ir.Var(name, ir.INT32, ir.Range(least, max(least, min(value.range.high, _MOST_TILES))))
         b.emit(ir.Let(var, value))
         return var
 
-    if not all(isinstance(extent, ir.Const) for extent in (across, down)):
-        across, down = natural("tiles_across", across, 1), natural("tiles_down", down, 1)
-    plane = across * down if isinstance(across, ir.Const) else natural("tiles_in_plane", across * down, 1)
+    across, down = natural("tiles_across", across, 1), natural("tiles_down", down, 1)
+    plane = natural("tiles_in_plane", across * down, 1)
     flat = kernel.grid[2] is ir.ONE
     z, rest = (ir.ZERO, tile) if flat else (tile // plane, tile % plane)
-    if kernel.band:
+    if down is ir.ONE:
+        x, y = rest, ir.as_expr(0)
+    elif kernel.band:
         banded, other, band = (down, across, kernel.band) if kernel.band > 0 else (across, down, -kernel.band)
         first = natural("band", rest // (other * band) * band)
         whole = isinstance(banded, ir.Const) and banded.value % band == 0
@@ -55,8 +59,9 @@ def _new_ids(grid: tuple[ir.Expr, ir.Expr, ir.Expr]) -> tuple[ir.Var, ir.Var, ir
 
 def reorder_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Honour `Kernel.band` with one block for each tile."""
-    if not kernel.band or kernel.cluster > 1 or (tiles := _tile_count(kernel, context)) is None:
+    if not kernel.band or kernel.cluster > 1 or (counted := _counted(kernel, context)) is None:
         return kernel
+    kernel, tiles = counted
     grid = (tiles, ir.ONE, ir.ONE)
     ids = _new_ids(grid)
     return replace(kernel, grid=grid, block_ids=ids, body=_bind_ids(kernel, ids[0]) + kernel.body, band=0)
@@ -138,8 +143,9 @@ def plan_residency(kernel: ir.Kernel, per_multiprocessor: int, context: Context)
     counters = {stmt.var for stmt in steering if isinstance(stmt, ir.For)}
     known = context.launch_vars | counters | set(kernel.block_ids)
     by_data = any(expr.reads_memory or not expr.vars <= known for exprs in steering.values() for expr in exprs)
-    if talks or by_data or (tiles := _tile_count(kernel, context)) is None:
+    if talks or by_data or (counted := _counted(kernel, context)) is None:
         return None
+    kernel, tiles = counted
 
     def varies(expr: ir.Expr) -> bool:
         return not expr.vars.isdisjoint(kernel.block_ids)
