@@ -31,6 +31,7 @@ class Printer:
         self._line_directives = line_directives
         self._lines: list[str] = []
         self._next_line: tuple[str, int] | None = None
+        self._announced: tuple[str, int] | None = None
         self._depth = 0
         self._bound: dict[ir.Var | ir.Buffer, str] = {}
         self._shadowed: list[tuple[ir.Var | ir.Buffer, str | None]] = []
@@ -47,9 +48,10 @@ class Printer:
     def line(self, text: str, located: bool = True) -> None:
         """Add a line of code, after a `#line` directive if the C compiler would place it elsewhere than `loc`."""
         place = self.loc.file, self.loc.line
-        if self._line_directives and located and self.loc != NOWHERE and self.loc.line > 0 and place != self._next_line:
+        moved = place != self._next_line or place != self._announced  # tools look for each source line's own directive
+        if self._line_directives and located and self.loc != NOWHERE and self.loc.line > 0 and moved:
             self._lines.append(f"#line {self.loc.line} {syntax.string(self.loc.file)}")
-            self._next_line = place
+            self._next_line = self._announced = place
         self._lines.append("  " * self._depth + text if text else "")
         if self._next_line:
             self._next_line = self._next_line[0], self._next_line[1] + 1 + text.count("\n")
