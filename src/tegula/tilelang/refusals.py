@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, NoReturn
 
 from tegula.tilelang.frontend.mistakes import KernelError
@@ -23,6 +25,7 @@ _LANGUAGE = {
         "builds hardware descriptors by hand, which is not supported",
         "use T.wgmma_gemm and T.tma_copy",
     ),
+    r"ptx_mma|ptx_ldmatrix|mma_(store|fill)": ("is not supported", "use T.gemm, or TensorCoreIntrinEmitter"),
     r"copy_cluster": ("is not supported", "exchange the tile through global memory"),
     r"CUDASourceCodeKernel": ("is not supported", "call a __device__ function with T.call_extern"),
     r"WS[A-Z].*|ws_op": ("is not supported", "Tegula schedules T.Pipelined itself; use T.ws for roles of your own"),
@@ -62,3 +65,9 @@ def internal(module: str, name: str) -> Refused:
     if not name[0].isupper():
         raise AttributeError(f"{module} has no {name} in Tegula")
     return Refused(f"{module}.{name}", "is one of TVM's internals", "Tegula has an IR and passes of its own")
+
+
+def module(name: str, reason: str, hint: str | None = None) -> None:
+    """Make a module importable, with every name in it refused when it is used."""
+    stand_in = sys.modules[name] = ModuleType(name)
+    vars(stand_in).update(__path__=[], __getattr__=Refused(name.removeprefix("tegula."), reason, hint).__getattr__)

@@ -41,6 +41,10 @@ def _with_outputs(program: ir.Program, places: list[int]) -> ir.Program:
 
 
 def _approximate(node: ir.Expr) -> ir.Expr:
+    """Fast math. `T.ieee_fdiv` and its kin stay exact: they mark their result by an unfused product with one."""
+    match node:
+        case ir.Apply("mul_rn", (ir.Apply("fast_div" | "fast_sqrt" as op, operands), ir.Const(1.0))):
+            return ir.apply(op.removeprefix("fast_"), *operands)
     if isinstance(node, ir.Apply) and node.dtype is ir.FLOAT32 and f"fast_{node.op}" in ir.OPERATORS:
         return ir.apply(f"fast_{node.op}", *node.args)
     return node

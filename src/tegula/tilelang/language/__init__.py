@@ -23,8 +23,10 @@ from tegula.tilelang.language.kernel import *
 from tegula.tilelang.language.loop import *
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS as _FUNCTIONS
 from tegula.tilelang.language.proxy import *
+from tegula.tilelang.language.random import *
 from tegula.tilelang.language.reduce_op import *
 from tegula.tilelang.language.reducer import *
+from tegula.tilelang.language.tile_schedule import *
 from tegula.tilelang.language.warp import *
 from tegula.tilelang.layout import Fragment, Layout
 

@@ -95,7 +95,8 @@ def _ieee(name: str, op: str, prepare: Callable[..., tuple[Any, ...]] = lambda *
         if rounding_mode != "rn":
             raise KernelError(f"T.{name} only rounds to nearest, not by {rounding_mode!r}")
         operands = prepare(*map(as_float, promoted(*args)))
-        return wrap(ir.apply(op, *operands))
+        result = ir.apply(op, *operands)
+        return wrap(ir.apply("mul_rn", result, 1.0) if f"fast_{op}" in ir.OPERATORS else result)  # see `_approximate`
 
     function.__doc__ = "The correctly rounded operation, which is never fused with another."
     FUNCTIONS[name] = function

@@ -1,0 +1,72 @@
+"""Random numbers from Philox4x32-10, with one stream for each thread, laid out as cuRAND lays out its own."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tegula import ir
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.values import PrimExpr, expr_of, wrap
+from tegula.tilelang.language.kernel import get_block_binding, get_thread_binding, get_thread_extent
+
+__all__ = ["rng_init", "rng_rand", "rng_rand_float"]
+
+_PHILOX = "curandStatePhilox4_32_10_t"
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_ROUNDS = 10
+
+
+def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX) -> None:
+    """Start this thread at number `off` of stream `seq`, which is by default its number in the grid."""
+    trace = current()
+    if generator != _PHILOX:
+        raise KernelError(f"the generator {generator} is not supported", f"use {_PHILOX}")
+    stream = get_block_binding() * get_thread_extent() + get_thread_binding() if seq is None else seq
+    state = trace.open_kernel("T.rng_init").notes["generator"] = trace.allocate("generator", ir.UINT64, [3])
+    for place, value in enumerate((seed, stream, off)):
+        trace.store(state.at(place), expr_of(value, ir.UINT64))
+
+
+def _halves(value: ir.Expr) -> list[ir.Expr]:
+    return [ir.cast(value, ir.UINT32), ir.cast(value >> 32, ir.UINT32)]
+
+
+def rng_rand() -> PrimExpr:
+    """The thread's next 32 random bits."""
+    trace = current()
+    state = trace.open_kernel("T.rng_rand").notes.get("generator")
+    if state is None:
+        raise KernelError("T.rng_init must come before the first random number")
+    seed, stream, position = (
+        trace.let(name, state[place]) for place, name in enumerate(("seed", "stream", "position"))
+    )
+    trace.store(state.at(2), position + 1)
+    key, words = _halves(seed), _halves(position >> 2) + _halves(stream)
+    for _ in range(_ROUNDS):
+        high = [ir.apply("mulhi", word, factor) for word, factor in zip(words[::2], _MULTIPLIERS, strict=True)]
+        low = [word * factor for word, factor in zip(words[::2], _MULTIPLIERS, strict=True)]
+        words = [high[1] ^ words[1] ^ key[0], low[1], high[0] ^ words[3] ^ key[1], low[0]]
+        key = [half + step for half, step in zip(key, _KEY_STEPS, strict=True)]
+    even = ir.equal(position & 1, 0)
+    return wrap(ir.select((position & 2) < 1, ir.select(even, *words[:2]), ir.select(even, *words[2:])))
+
+
+def _uniform(dtype: ir.DType) -> ir.Expr:
+    if dtype is ir.FLOAT32:
+        return ir.cast(rng_rand().expr, dtype) * 2.0**-32 + 2.0**-33
+    low, high = (ir.cast(rng_rand().expr, ir.UINT64) for _ in range(2))
+    return ir.cast(low ^ high << 21, dtype) * 2.0**-53 + 2.0**-54
+
+
+def rng_rand_float(bit: int = 32, dist: str = "uniform") -> PrimExpr:
+    """The thread's next float of 32 or 64 bits: "uniform" in (0, 1], or standard "normal"."""
+    if bit not in (32, 64) or dist not in ("uniform", "normal"):
+        raise KernelError("T.rng_rand_float takes bit=32 or 64, and dist='uniform' or 'normal'")
+    dtype = ir.FLOAT32 if bit == 32 else ir.FLOAT64
+    first = _uniform(dtype)
+    if dist == "uniform":
+        return wrap(first)
+    return wrap(ir.apply("sqrt", ir.apply("log", first) * -2.0) * ir.apply("sin", _uniform(dtype) * math.tau))
