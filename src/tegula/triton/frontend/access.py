@@ -24,8 +24,7 @@ class Access:
         if mask is not None and not to_tensor(mask).dtype.is_int():
             raise TypeError(f"a mask must be boolean, not {mask!r}")
         self._buffer, self._element, self._hints = pointer.buffer, pointer.dtype.element_ty, hints
-        converted = [convert(to_tensor(value), self._element) for value in values]
-        stored = [tile.address_of(value) if value.buffer else value for value in converted]
+        stored = [tile.as_number(convert(to_tensor(value), self._element)) for value in values]
         self._pointer, self._mask, *self._values = tile.broadcast_all(
             pointer, truth(True if mask is None else mask), *stored
         )
@@ -61,7 +60,7 @@ class Access:
         with tile.elements(self._shape) as coords, trace.when(self._mask.at(coords)):
             trace.store(self._address(coords), value.at(coords))
 
-    def atomic(self, op: ir.AtomicOp, order: ir.MemoryOrder, reach: Any) -> tensor:
+    def atomic(self, op: ir.AtomicOp, order: Any, reach: Any) -> tensor:
         """Update the elements, and give what they were."""
         trace, kind = current(), self._buffer.dtype
         fragment, old = tile.new_fragment(kind, self._shape), ir.Var("old", kind)

@@ -72,7 +72,7 @@ def convert(value: Any, kind: dtype) -> tensor:
         raise TypeError(f"cannot convert {source.dtype} to {kind}")
     if isinstance(kind, pointer_type):
         return _to_pointer(source, kind)
-    return from_expr(ir.cast((tile.address_of(source) if source.buffer else source).expr, kind.stored), source.shape)
+    return from_expr(ir.cast(tile.as_number(source).expr, kind.stored), source.shape)
 
 
 def _to_pointer(source: tensor, kind: pointer_type) -> tensor:
@@ -81,7 +81,7 @@ def _to_pointer(source: tensor, kind: pointer_type) -> tensor:
     element = kind.element_ty.stored
     old, size = source.buffer.dtype.bytes_for(1), element.bytes_for(1)
     if simplify(source.expr).range.multiple * old % size:
-        return tile.pointer_at(tile.address_of(source).expr, kind, source.shape)
+        return tile.pointer_at(tile.as_number(source).expr, kind, source.shape)
     index = source.expr * (old // size) if old >= size else source.expr // (size // old)
     return tensor(index, kind, source.shape, current().view(source.buffer, element))
 
@@ -110,7 +110,7 @@ def binary(symbol: str, left: Any, right: Any) -> tensor:
         return to_tensor(symbol == "!=")
     a, b = to_tensor(left), to_tensor(right)
     if symbol in _COMPARISONS:
-        a, b = promoted(*(tile.address_of(side) if side.buffer else side for side in (a, b)))
+        a, b = promoted(tile.as_number(a), tile.as_number(b))
         return from_expr(ir.apply(_COMPARISONS[symbol], a.expr, b.expr), a.shape)
     if a.buffer or b.buffer:
         return _offset(symbol, a, b)

@@ -16,7 +16,7 @@ from tegula.triton.frontend.types import Tuple, pointer_type
 from tegula.triton.language.blocks import tensor_descriptor
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> tuple[Any, ...]:
     """Something that is equal for two compile-time values only if they give the same kernel: 1 is not 1.0."""
     value = types.unwrap(value)
     if isinstance(value, tuple | list):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -108,7 +109,7 @@ class Frame(Evaluator):
     def _run(self, stmts: Sequence[ast.stmt]) -> None:
         for index, stmt in enumerate(stmts):
             if isinstance(jump := self.scope[_JUMP], tensor):
-                return self._branch(ir.equal(jump.expr, _NONE), lambda rest=stmts[index:]: self._resume(rest), None)
+                return self._branch(ir.equal(jump.expr, _NONE), partial(self._resume, stmts[index:]), None)
             if jump != _NONE:
                 break
             self.locate(stmt)

@@ -293,11 +293,11 @@ def settled(value: tensor) -> tensor:
     return value.like(read(fragment_of(compact), compact).expr)
 
 
-def address_of(pointer: tensor) -> tensor:
-    """The uint64 value of a pointer."""
-    assert pointer.buffer and pointer.buffer.root.base is not None
-    offset = ir.cast(pointer.expr * pointer.buffer.dtype.bytes_for(1), ir.ADDRESS)
-    return from_expr(pointer.buffer.root.base + offset, pointer.shape)
+def as_number(value: tensor) -> tensor:
+    """The uint64 address in a pointer, and any other tensor as it is."""
+    if value.buffer is None or (base := value.buffer.root.base) is None:
+        return value
+    return from_expr(base + ir.cast(value.expr * value.buffer.dtype.bytes_for(1), ir.ADDRESS), value.shape)
 
 
 def pointer_at(address: ir.Expr, kind: pointer_type, shape: Iterable[int]) -> tensor:
@@ -312,5 +312,5 @@ def unrooted(pointer: tensor) -> tensor:
     assert pointer.buffer and isinstance(pointer.dtype, pointer_type)
     if pointer.buffer.root is current().memory:
         return pointer
-    start = pointer_at(address_of(pointer.like(ir.Const(0, ir.INT64), ())).expr, pointer.dtype, ())
+    start = pointer_at(as_number(pointer.like(ir.Const(0, ir.INT64), ())).expr, pointer.dtype, ())
     return start.like(start.expr + pointer.expr, pointer.shape)

@@ -51,6 +51,7 @@ class dtype:
         INTEGRAL = 1
         FLOATING = 2
 
+    name: str
     _stored: ir.DType | None = None
     primitive_bitwidth = 0
 
@@ -227,7 +228,7 @@ class constexpr:
         return float(self.value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.value)
+        yield from self.value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.value(*args, **kwargs)

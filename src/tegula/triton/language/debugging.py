@@ -40,10 +40,9 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
             trace.emit(ir.Print((*program, f" {prefix}")))
     for number, arg in enumerate(args):
         value = tile.to_tensor(arg)
-        shown = tile.address_of(value) if value.buffer else value
         label = f" {prefix.rstrip().removesuffix(':')}: " + (f"(operand {number}) " if len(args) > 1 else "")
         with tile.elements(value.shape) as coords:
-            parts = (*program, " idx ", *_tuple_of(coords), label, shown.at(coords))
+            parts = (*program, " idx ", *_tuple_of(coords), label, tile.as_number(value).at(coords))
             trace.emit(ir.Print(parts, hexadecimal=bool(hex or value.buffer)))
 
 

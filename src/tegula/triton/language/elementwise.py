@@ -25,7 +25,7 @@ Groups = list[list[ir.Expr]]
 def _in_groups(args: Sequence[Any], pack: int, compute: Callable[[Groups], Groups]) -> list[tensor]:
     """Compute on `pack` neighbouring elements of each operand at a time."""
     trace = current()
-    given = [tile.address_of(value) if value.buffer else value for value in map(to_tensor, args)]
+    given = [tile.as_number(to_tensor(arg)) for arg in args]
     values = tile.broadcast_all(*given) if given else []
     shape = values[0].shape if values else types.Tuple()
     if pack < 1 or (shape[-1] if shape else 1) % pack:

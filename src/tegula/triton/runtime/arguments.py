@@ -13,6 +13,7 @@ import numpy as np
 
 from tegula import ir
 from tegula.errors import ArgumentError
+from tegula.runtime import tracing
 from tegula.runtime.arrays import adapt, is_torch
 from tegula.triton.dialect import Dialect
 from tegula.triton.errors import IntegerOverflow
@@ -118,6 +119,8 @@ def annotation_word(annotation: Any) -> str:
 
 _BINDER = """\
 def bind(_grid, /, {parameters}**_options):
+    if _tracing.THREADS and _tracing.active():
+        return None
     _key = ({keys}num_warps, num_stages, _options and _tuple(_options.items()) or None)
     try:
         _kernel = _kernels[_key]
@@ -150,7 +153,7 @@ def generate_binder(
     It launches that and returns it, or else returns it with the grid and the arguments in order.
     """
     namespace: dict[str, Any] = {f"_{kind.__name__}": kind for kind in (int, float, tuple, type, KeyError, TypeError)}
-    namespace.update(_callable=callable, _tensors=_TENSOR_CLASSES, _constant_key=constant_key)
+    namespace.update(_callable=callable, _tensors=_TENSOR_CLASSES, _constant_key=constant_key, _tracing=tracing)
     namespace.update(_kernels=kernels, _specialize=specialize, _defaults=[param.default for param in params])
     namespace["_kinds"] = [lambda value, param=param: param.kind(value, dialect) for param in params]
     heads = [param.name + (f"=_defaults[{param.num}]" if param.has_default else "") for param in params]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tegula.errors import ArgumentError, CompileError
-from tegula.runtime import locate
+from tegula.runtime import locate, tracing
 from tegula.runtime.arrays import is_torch
 from tegula.triton.errors import AutotunerError, as_triton_error
 from tegula.triton.frontend.structures import leaves
@@ -48,6 +48,8 @@ class Config:
 class Autotuner(KernelInterface):
     """A kernel that picks its fastest config for each key. Every tensor that a trial writes is restored after it."""
 
+    fn: KernelInterface
+
     def __init__(
         self,
         fn: KernelInterface,
@@ -76,6 +78,8 @@ class Autotuner(KernelInterface):
         self.base_fn, self.__name__ = self._kernel.fn, self._kernel.__name__
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if tracing.THREADS and tracing.active():
+            return None
         return self.fn.run(*args, grid=grid, warmup=warmup, **self._configured(args, grid, kwargs))
 
     def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
@@ -180,11 +184,15 @@ def _innermost(kernel: Any) -> JITFunction:
 class Heuristics(KernelInterface):
     """A kernel some of whose arguments are worked out from the others."""
 
+    fn: KernelInterface
+
     def __init__(self, fn: KernelInterface, arg_names: Sequence[str], values: Mapping[str, Hook]) -> None:
         self.fn, self.arg_names, self.values = fn, list(arg_names), values
         self.__name__ = _innermost(fn).__name__
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if tracing.THREADS and tracing.active():
+            return None
         return self.fn.run(*args, grid=grid, warmup=warmup, **self._completed(args, kwargs))
 
     def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
