@@ -14,7 +14,7 @@ from typing import Literal, TypeVar
 from tegula import ir
 from tegula.errors import CompileError, InternalError, Loc
 from tegula.passes.context import Context, Guard, Options, Remark, Witness
-from tegula.targets import GPUS, SM_90, Gpu
+from tegula.targets import GPUS, SM_90, WARPGROUP, Gpu
 from tegula.toolchain import host, nvrtc
 
 _T = TypeVar("_T")
@@ -178,7 +178,7 @@ def _print(kernel: ir.Kernel, gpu: Gpu | None) -> str:
 def _compile(kernel: ir.Kernel, target: Target, context: Context) -> CompiledKernel:
     kernel, gpu = _lower(kernel, target, context)
     text, symbol, assembled = _print(kernel, gpu), "", None
-    flags = () if context.options.contract else ("--fmad=false",)
+    flags = _nvrtc_flags(kernel, gpu, context.options) if gpu else ()
     runs_on: Kind
     try:
         if gpu is None:
@@ -215,6 +215,16 @@ def _compile(kernel: ir.Kernel, target: Target, context: Context) -> CompiledKer
         flags=flags,
         assembled=assembled,
     )
+
+
+def _nvrtc_flags(kernel: ir.Kernel, gpu: Gpu, options: Options) -> tuple[str, ...]:
+    flags = () if options.contract else ("--fmad=false",)
+    # Warps that trade registers among themselves would wait for ever under a lower cap than they planned for.
+    trading = (isinstance(stmt, ir.Call) and stmt.name == "set_max_registers" for stmt in ir.walk(kernel.body))
+    if options.max_registers <= 0 or any(trading):
+        return flags
+    room = gpu.registers_per_multiprocessor // (kernel.threads + -kernel.threads % WARPGROUP) // 8 * 8
+    return *flags, f"--maxrregcount={min(options.max_registers, room)}", "--ptxas-options=--override-directive-values"
 
 
 def _remark_on_usage(usage: nvrtc.Usage, loc: Loc, context: Context) -> None:

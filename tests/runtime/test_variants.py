@@ -103,6 +103,21 @@ def test_gpu_kernels_come_back_whole_from_disk(compiles, programs):
         assert getattr(first, name) == getattr(second, name)
 
 
+def test_a_cap_on_registers_is_kept_and_its_spills_are_remarked_on(programs):
+    x = ir.tensor("x", ir.FLOAT32, [64])
+
+    def write(builder, _):
+        with builder.parallel([]):
+            held = [builder.let("held", ir.Load(x, [i], ("volatile",))) for i in range(64)]
+            for i, value in enumerate(reversed(held)):
+                builder.store(ir.Address(x, [i], ("volatile",)), value)
+
+    program = ir.Program("reverse", (x,), (programs.kernel(1, write),))
+    free, capped = (Launcher(program, Options(max_registers=cap), "cuda:sm_80").compiled()[0] for cap in (0, 40))
+    assert capped.registers <= 40 < free.registers
+    assert [any("spills" in remark.text for remark in kernel.remarks) for kernel in (free, capped)] == [False, True]
+
+
 def test_a_damaged_binary_is_rebuilt(compiles, programs, tmp_path):
     x = np.ones(3, np.float32)
     Launcher(programs.scale(allocate=True))(x, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -72,6 +73,17 @@ class Pointer:
 
     def is_contiguous(self) -> bool:
         return False
+
+
+class Reservations:
+    """Hands out well-aligned addresses with no memory behind them, for the outputs of a launch that will not happen."""
+
+    def __init__(self) -> None:
+        self._addresses = itertools.count(1 << 62, 1 << 52)
+
+    def new_empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        itemsize = np.dtype(_numpy_type(dtype)).itemsize
+        return Array(None, next(self._addresses), dtype, itemsize, shape, _row_major(shape), "meta")
 
 
 def span(tensor: Any) -> tuple[int, int]:

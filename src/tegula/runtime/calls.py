@@ -29,7 +29,7 @@ _INTEGER_CODES = {4: "b", 8: "b", 16: "h", 32: "i", 64: "q"}
 _BLOCK, _ATTRIBUTES, _ATTRIBUTE = struct.Struct("<4I4x"), struct.Struct("<QI4x"), struct.Struct("<I4x3I52x")
 _CONFIG_HEAD = f"3I{_BLOCK.size}sQ"
 _COOPERATIVE, _CLUSTER_DIMENSION = 2, 4
-_WRONG_CONTEXT = (201, 400)
+_INVALID_CONTEXT = 201
 
 
 def multiprocessors(place: Place) -> int:
@@ -86,9 +86,9 @@ def call_gpu(script: Script, kernel: CompiledKernel, grid: Sequence[str], index:
     filling = ", ".join([*maps, *values, *grid, block, stream])
     script.line(f"{script.constant('pack', head.pack_into)}(memory, 0, {filling})")
     launch = script.constant("launch", _launcher(index))
-    with script.block(f"if status := {launch}(config, {function}, params, None)"):
+    with script.block(f"if {launch}(config, {function}, params, None)"):
         retry = script.constant("retry", partial(_retry, kernel.name, index))
-        script.line(f"{retry}(status, config, {function}, params)")
+        script.line(f"{retry}(config, {function}, params)")
 
 
 class _Frame(threading.local):
@@ -123,17 +123,16 @@ def _launcher(index: int) -> Callable[..., int]:
 
     def launch_if_current(config: object, function: object, params: object, extra: None) -> int:
         get_current(ctypes.byref(context := ctypes.c_void_p()))
-        status: int = launch(config, function, params, extra) if context.value == own else _WRONG_CONTEXT[0]
+        status: int = launch(config, function, params, extra) if context.value == own else _INVALID_CONTEXT
         return status
 
     return launch_if_current
 
 
-def _retry(name: str, index: int, status: int, config: object, function: object, params: object) -> None:
-    if status in _WRONG_CONTEXT:
-        with driver.current(index):
-            status = driver.library().cuLaunchKernelEx(config, function, params, None)
-    driver.check(status, f"launching {name}")
+def _retry(name: str, index: int, config: object, function: object, params: object) -> None:
+    """A failed launch has done nothing, and drivers differ in which error they give for the wrong context."""
+    with driver.current(index):
+        driver.check(driver.library().cuLaunchKernelEx(config, function, params, None), f"launching {name}")
 
 
 def _slots(script: Script, arguments: Sequence[ir.Var]) -> tuple[str, list[str]]:

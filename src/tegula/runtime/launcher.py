@@ -12,7 +12,7 @@ from tegula.compiler import CompiledKernel, Target, Variant
 from tegula.errors import ArgumentError, InternalError
 from tegula.passes.context import Options, Witness
 from tegula.runtime import placement, streams, tracing
-from tegula.runtime.arrays import Array, Pointer, adapt, default_library, is_torch, packing
+from tegula.runtime.arrays import Array, Pointer, Reservations, adapt, default_library, is_torch, packing
 from tegula.runtime.binding import is_bare, refusal
 from tegula.runtime.generate import Form, Run, generate, generate_results, generate_witness
 from tegula.runtime.variants import Variants
@@ -47,8 +47,7 @@ class Launcher:
         if not args:
             return list(self._variants_for(placement.choose(self.target, [], running=False).target).find(None).kernels)
         form, adapted = self._inspect(args, running=False)
-        like = Array(None, 0, "", 1, (), (), "cpu")  # outputs that are never written may as well be NumPy's
-        witness = generate_witness(self.program, form)(*adapted, like, 0)
+        witness = generate_witness(self.program, form)(*adapted, Reservations(), 0)
         return list(self._variants_for(form.place.target).find(witness).kernels)
 
     def written(self) -> list[int]:

@@ -32,8 +32,8 @@ _LOGIC = {"and": "({} and {})", "or": "({} or {})", "not": "(not {})", "cast": "
 _DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
 _OVERFLOWING = ("add", "sub", "mul", "neg", "not", "shl", "cast")
 _MEMO_SIZE = 2048
-_LONGEST = 600
-"""Characters of one expression, which keeps its nesting well within what Python's parser takes."""
+_LONGEST = 120
+"""Characters of an expression that is spelled out in place, where a shared operand is evaluated at each use."""
 
 
 def listing(items: Iterable[object]) -> str:
@@ -111,22 +111,19 @@ class Script:
         return self._source(condition, partial(_evaluate, condition, required=False))
 
     def _source(self, root: ir.Expr, evaluate: Callable[..., object]) -> str:
-        """Integer arithmetic is spelled out. The IR's own evaluator gets the rest, and the cases that it leaves out."""
+        """A short expression is spelled out in place, and any other becomes a function."""
         texts = dict(self._remembered)
-        conditions: list[str] = []
         for node in ir.nodes(root, skip=texts.__contains__):
-            if (text := self._spell(node, [texts[arg] for arg in node.args])) is None or len(text) > _LONGEST:
-                break
+            text = self.spell(node, [texts[arg] for arg in node.args])
+            if text is None or len(text) > _LONGEST or _doubtful_divisor(node) is not None:
+                variables = sorted(root.vars, key=lambda var: var.order)
+                function = self.constant("formula", _formula(root, variables, evaluate))
+                return f"{function}({', '.join(self.names[var] for var in variables)})"
             texts[node] = text
-            if isinstance(node, ir.Apply) and node.op in _DIVISIONS and node.args[1].range.low <= 0:
-                conditions.append(f"{texts[node.args[1]]} > 0")
-        if root in texts and not conditions:
-            return texts[root]
-        values = ", ".join(f"{self.constant('var', var)}: {self.names[var]}" for var in root.vars)
-        general = f"{self.constant('evaluate', evaluate)}({{{values}}})"
-        return f"({texts[root]} if {' and '.join(conditions)} else {general})" if root in texts else general
+        return texts[root]
 
-    def _spell(self, node: ir.Expr, operands: list[str]) -> str | None:
+    def spell(self, node: ir.Expr, operands: list[str]) -> str | None:
+        """Source for one node of integer arithmetic whose divisor, if any, is positive. None for any other node."""
         match node:
             case _ if node.dtype.is_float:
                 return None
@@ -144,6 +141,29 @@ class Script:
                     return f"(({text} + {-low} & {high - low}) - {-low})" if low else f"({text} & {high})"
                 return text
         return None
+
+
+def _doubtful_divisor(node: ir.Expr) -> ir.Expr | None:
+    divides = isinstance(node, ir.Apply) and node.op in _DIVISIONS
+    return node.args[1] if divides and node.args[1].range.low <= 0 else None
+
+
+def _formula(root: ir.Expr, variables: Sequence[ir.Var], evaluate: Callable[..., object]) -> Callable[..., Any]:
+    """A function with a line for each node. What cannot be spelled is left to the IR's own, slower, evaluator."""
+    script = Script(variables)
+    general = script.constant("general", lambda values: evaluate(dict(zip(variables, values, strict=True))))
+    script.line(f"{listing(script.names.values())} = args")
+    names: dict[ir.Expr, str] = {}
+    for node in ir.nodes(root):
+        if (divisor := _doubtful_divisor(node)) is not None:
+            script.line(f"if {names[divisor]} <= 0: return {general}(args)")
+        if (text := script.spell(node, [names[arg] for arg in node.args])) is None:
+            break
+        names[node] = f"t{len(names)}" if node.args else text
+        if node.args:
+            script.line(f"{names[node]} = {text}")
+    script.line(f"return {names.get(root, f'{general}(args)')}")
+    return script.finish("formula")
 
 
 def _may_wrap(node: ir.Apply) -> bool:

@@ -29,6 +29,7 @@ _MANIFEST = "manifest.json"
 _NAME = re.compile(r"\w[\w.-]*")
 _ABANDONED_SECONDS = 3600
 _PRUNES_PER_FILL = 16
+_IMPORTED = time.time()
 
 
 class CacheWarning(UserWarning):
@@ -107,6 +108,8 @@ def source_digest() -> str:
         for name in sorted(filter(_NAME.fullmatch, names)):
             with open(os.path.join(folder, name), "rb") as file:
                 total.update(b"%b\0%b\0" % (os.fsencode(folder[len(package) :] + name), file.read()))
+                if _IMPORTED < os.fstat(file.fileno()).st_ctime <= time.time():  # the loaded code may be another
+                    total.update(os.urandom(16))
     return total.hexdigest()
 
 
