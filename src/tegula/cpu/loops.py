@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tegula import ir
-from tegula.codegen.memory import flat_index
+from tegula.cpu.costs import is_contiguous
 from tegula.cpu.fusion import is_plain
 from tegula.cpu.splitting import split
-from tegula.ir.simplify import linear_form
 from tegula.passes.rebind import with_new_bindings
 
 SHORTEST_VECTOR = 4
@@ -52,17 +51,7 @@ def _nest(loop: ir.Parallel) -> ir.Block:
 
 def _contiguity(accesses: list[ir.Access], var: ir.Var) -> int:
     """How much would be gained by stepping this variable innermost. Tiles are in the cache, so they count less."""
-    steps = ((access, linear_form(flat_index(access)).terms) for access in accesses if var in access.vars)
-    return sum(2 if access.buffer.scope is ir.Scope.GLOBAL else 1 for access, terms in steps if _unit(terms, var))
-
-
-def _unit(terms: dict[ir.Expr, int], var: ir.Var) -> bool:
-    """Whether a sum goes up by one with the variable, perhaps through a cast."""
-    moving = [(term, factor) for term, factor in terms.items() if var in term.vars]
-    match moving:
-        case [(ir.Apply("cast", (operand,)), 1)] if operand.dtype.is_integer:
-            return _unit(linear_form(operand).terms, var)
-    return moving == [(var, 1)]
+    return sum(2 if each.buffer.scope is ir.Scope.GLOBAL else 1 for each in accesses if is_contiguous(each, var))
 
 
 def _has_independent_trips(body: ir.Block, var: ir.Var) -> bool:

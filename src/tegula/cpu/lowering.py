@@ -8,6 +8,7 @@ from tegula import ir
 from tegula.cpu.fusion import fuse
 from tegula.cpu.loops import lower_parallel
 from tegula.cpu.matmul import lower_products
+from tegula.cpu.prefetch import prefetch
 from tegula.cpu.tiles import lower_combining, lower_copies
 from tegula.passes.bounds import guard_bounds
 from tegula.passes.cleanup import clean
@@ -49,5 +50,6 @@ def lower(kernel: ir.Kernel, cpu: Cpu, context: Context) -> ir.Kernel:
     body = lower_combining(body, cpu)
     kernel = clean(replace(kernel, body=body, threads=1))
     kernel = clean(replace(kernel, body=fuse(kernel.body, context)))  # drops the tiles that fusion left unread
+    kernel = clean(prefetch(kernel)) if context.options.pipeline else kernel
     kernel = guard_bounds(kernel, context)  # before loops, which are split where the guards change
     return replace(kernel, body=lower_parallel(kernel.body))

@@ -13,12 +13,12 @@ from dataclasses import replace
 
 from tegula import ir
 from tegula.codegen.syntax import tag
+from tegula.cpu.costs import CACHE_LINE
 from tegula.cpu.tiles import copy, fixed
 from tegula.passes.cleanup import pinned_buffers
 from tegula.passes.context import Context
 from tegula.targets import Cpu
 
-CACHE_LINE = 64
 MOST_ROWS = 8
 TRANSPOSED = 8
 """The side of the square that the support code transposes."""

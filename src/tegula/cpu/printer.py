@@ -10,18 +10,14 @@ from tegula.codegen.library import HOST_FILES, Library
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
 from tegula.codegen.syntax import storage_type, tag
+from tegula.cpu.costs import CACHE_LINE, work
 from tegula.passes.context import Options
 from tegula.toolchain import host
 
-CACHE_LINE = 64
 SMALL_BYTES = 512
 """A buffer up to this size goes on the stack, from where the C compiler can move it to registers."""
 STACK_BYTES = 16 << 10
 """What all such buffers together may take."""
-USUAL_TRIPS = 16
-"""The guess for a loop whose bounds are not constants."""
-PRODUCT_WORK = 1024
-"""The guess for one call of a micro-kernel, in element operations."""
 
 _SUPPORT = Path(__file__).with_name("support")
 _LIBRARY = Library(*HOST_FILES, *(_SUPPORT / name for name in ("kernel.h", "math.h", "matmul.h")))
@@ -38,6 +34,8 @@ def source(kernel: ir.Kernel, line_directives: bool = True) -> str:
 def build(source: str, options: Options) -> bytes:
     """Compile for this processor."""
     flags = [*_FLAGS, *host.native_flags(), f"-ffp-contract={'fast' if options.contract else 'off'}"]
+    if not host.find_compiler().is_clang:
+        flags.append("-fpeel-loops")  # keeps the few vectors of a reduction in registers
     if platform.machine().lower() in ("x86_64", "amd64") and host.host_cpu().vector_bytes == 64:
         flags.append("-mprefer-vector-width=512")
     return host.build_library(source, "c", [*flags, "-lm"])
@@ -61,9 +59,9 @@ class _CpuPrinter(Printer):
                 self.line(f"{declaration} = {conversion}tg_args[{slot}].as_{tag(var.dtype)};", located=False)
             self.body()
         prints = any(isinstance(stmt, ir.Print) for stmt in ir.walk(kernel.body))
-        work = 0 if prints else min(_work(kernel.body), 1 << 40)
+        effort = 0 if prints else min(work(kernel.body), 1 << 40)
         self.line("", located=False)
-        self.line(f"const tg_Kernel tg_kernel = {{{name}, {self._arena_bytes}, {work}}};", located=False)
+        self.line(f"const tg_Kernel tg_kernel = {{{name}, {self._arena_bytes}, {effort}}};", located=False)
 
     def declare(self, buffer: ir.Buffer, name: str) -> None:
         element, count = storage_type(buffer.dtype), max(buffer.nbytes // buffer.dtype.bytes_for(1), 1)
@@ -79,15 +77,3 @@ class _CpuPrinter(Printer):
 
     def loop_hint(self, loop: ir.For) -> str | None:
         return "#pragma omp simd" if loop.vectorize else None
-
-
-def _work(block: ir.Block) -> int:
-    """Roughly how many element operations a block does, from which the pool tells whether threads are worth waking."""
-    total = 0
-    for stmt in block:
-        inner = max(map(_work, ir.blocks(stmt)), default=PRODUCT_WORK if isinstance(stmt, ir.Extern) else 1)
-        if isinstance(stmt, ir.For):
-            most = max(stmt.stop.range.high - stmt.start.range.low, 0) // max(stmt.step.range.low, 1)
-            inner *= most if isinstance(stmt.stop, ir.Const) or most <= 1 << 20 else USUAL_TRIPS
-        total += inner * (USUAL_TRIPS if isinstance(stmt, ir.While) else 1)
-    return total

@@ -29,3 +29,11 @@ typedef struct {
 
 //: tg_assert_failed
 #define tg_assert_failed(...) do { *tg_fault = (tg_Fault){__VA_ARGS__}; return; } while (0)
+
+//: tg_prefetch
+// Into the second-level cache, since the first is busy with the work at hand.
+TG_FN void tg_prefetch(const void* start, int bytes) {
+#pragma GCC unroll 8
+  for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch((const char*)start + offset, 0, 2);
+  __builtin_prefetch((const char*)start + bytes - 1, 0, 2);
+}

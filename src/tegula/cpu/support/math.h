@@ -2,33 +2,49 @@
 // units in the last place. The polynomials are minimax fits over the reduced ranges.
 
 //: TG_ROUNDER
-// Adding this to a float below 2^22 rounds it to an integer, which then lies in the low bits of the sum.
-#define TG_ROUNDER 12582912.0f
+// Adding this to a float rounds it to an integer `n`, and leaves `n + 254` in the low bits of the sum.
+#define TG_ROUNDER (0x1.8p23f + 254)
 
 //: tg_scale
-// `fraction * 2^n`, where `rounded` is `n + TG_ROUNDER`. Two steps reach both the subnormals and infinity.
+// `fraction * 2^n`, for such a sum. Two factors, each with half of `n`, reach both the subnormals and infinity.
 TG_FN float tg_scale(float fraction, float rounded, bool vanishes) {
-  const int n = (int)(tg_bits_of_f32(rounded) - tg_bits_of_f32(TG_ROUNDER)), half = n >> 1;
-  const float result = fraction * tg_f32_of_bits((u32)(half + 127) << 23) * tg_f32_of_bits((u32)(n - half + 127) << 23);
+  const u32 both = tg_bits_of_f32(rounded), first = both >> 1 << 23;
+  const float result = fraction * tg_f32_of_bits(first) * tg_f32_of_bits((both << 23) - first);
   return vanishes ? 0 : result;
 }
 
 //: expf
 #define expf tg_expf
 TG_FN float tg_expf(float a) {
-  const float x = a > 89 ? 89 : a, rounded = x * 1.44269504f + TG_ROUNDER, n = rounded - TG_ROUNDER;
+  const float x = tg_at_most(a, 89), rounded = x * 1.44269504f + TG_ROUNDER, n = rounded - TG_ROUNDER;
   const float r = x - n * 0.693359375f + n * 2.12194440e-4f;
   const float tail = 0.49999994f + r * (0.1666652f + r * (0.041668396f + r * (0.008368797f + r * 0.0013814431f)));
-  return tg_scale(1 + (r + r * r * tail), rounded, a < -104);
+  return tg_scale(1 + r * (1 + r * tail), rounded, a < -104);
+}
+
+//: tg_exp2_fraction
+TG_FN float tg_exp2_fraction(float x, float rounded) {
+  const float r = x - (rounded - TG_ROUNDER);
+  const float tail = 0.055503324f + r * (0.009618437f + r * (0.0013398875f + r * 0.0001535336f));
+  return 1 + r * (0.6931472f + r * (0.24022648f + r * tail));
 }
 
 //: exp2f
 #define exp2f tg_exp2f
 TG_FN float tg_exp2f(float a) {
-  const float x = a > 129 ? 129 : a, rounded = x + TG_ROUNDER, r = x - (rounded - TG_ROUNDER);
-  const float tail = 0.055503324f + r * (0.009618437f + r * (0.0013398875f + r * 0.0001535336f));
-  return tg_scale(1 + r * (0.6931472f + r * (0.24022648f + r * tail)), rounded, a < -151);
+  const float x = tg_at_most(a, 129), rounded = x + TG_ROUNDER;
+  return tg_scale(tg_exp2_fraction(x, rounded), rounded, a < -151);
 }
+
+//: tg_exp2_normal
+// For a result that is known to be a normal number.
+TG_FN float tg_exp2_normal(float x) {
+  const float rounded = x + TG_ROUNDER;
+  return tg_exp2_fraction(x, rounded) * tg_f32_of_bits((tg_bits_of_f32(rounded) - 127) << 23);
+}
+
+//: tg_at_most
+TG_FN float tg_at_most(float a, float limit) { return limit < a ? limit : a; }
 
 //: tg_logarithm
 // `exponent * (high + low) + log(fraction) * factor`, for a fraction between the roots of 1/2 and of 2.
@@ -55,17 +71,44 @@ TG_FN float tg_logarithm(float a, float high, float low, float factor) {
 TG_FN float tg_tanhf(float a) {
   const float x = fabsf(a), s = x * x;
   const float tail = -0.33333284f + s * (0.13331491f + s * (-0.053743497f + s * (0.020650579f + s * -0.005717037f)));
-  const float near = x + x * s * tail, far = 1 - 2 / (expf(2 * x) + 1);
+  const float near = x + x * s * tail, far = 1 - 2 / (tg_exp2_normal(tg_at_most(x, 10) * 2.88539008f) + 1);
   return copysignf(x < 0.625f ? near : far, a);
 }
+
+//: tg_sine
+// Of `a` and a fraction of a turn more. The product of a float and 29 bits of 1/(2 pi) is exact as a double, so whole
+// turns can be dropped piece by piece, however large the angle.
+TG_FN float tg_sine(float a, double turns) {
+  const double pieces[] = {0x1.45f306dp-3, 0x1.9391054p-32, 0x1.4fe13abp-61, 0x1.d1f534dp-90,
+                           0x1.b81b6c5p-119, 0x1.5993c43p-150, 0x1.2083fcap-179};
+#pragma GCC unroll 7
+  for (int i = 0; i < 7; ++i) {
+    turns += a * pieces[i] - rint(a * pieces[i]);
+    turns -= rint(turns);
+  }
+  const double halves = rint(2 * turns), rest = (turns - halves / 2) * 6.283185307179586;
+  const double x = rest * (1 - 2 * halves * halves), s = x * x;
+  const double tail = -1.9840893e-4 + s * (2.7526576e-6 + s * -2.3908418e-8);
+  return (float)(x + x * s * (-0.166666666 + s * (0.008333331 + s * tail)));
+}
+
+//: sinf
+#define sinf tg_sinf
+TG_FN float tg_sinf(float a) {
+  const float result = tg_sine(a, 0);
+  return a == 0 ? a : result;
+}
+
+//: cosf
+#define cosf(a) tg_sine(a, 0.25)
 
 //: erff
 #define erff tg_erff
 TG_FN float tg_erff(float a) {
-  const float x = fabsf(a), s = x * x, t = (x > 4 ? 4 : x) - 1;
+  const float x = fabsf(a), s = x * x, t = tg_at_most(x, 4) - 1;
   const float tail = -0.026854444f + s * (0.005189535f + s * (-0.0008020841f + s * 7.889119e-05f));
   const float near = x + x * (0.12837916f + s * (-0.37612626f + s * (0.112836f + s * tail)));
   const float bend = -0.05987284f + t * (0.014269547f + t * (-0.0026346012f + t * 0.00026772797f));
-  const float far = 1 - exp2f(-2.6684167f + t * (-3.8072243f + t * (-1.2163626f + t * bend)));
+  const float far = 1 - tg_exp2_normal(-2.6684167f + t * (-3.8072243f + t * (-1.2163626f + t * bend)));
   return copysignf(x < 1 ? near : far, a);
 }

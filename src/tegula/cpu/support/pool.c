@@ -12,8 +12,8 @@
 #include <time.h>
 
 enum {
-  WORTH_SHARING = 1 << 17,  // element operations, which take about as long as waking a thread
-  WORTH_A_CLAIM = 1 << 14,
+  WORTH_SHARING = 1 << 19,  // element operations, which take about as long as waking a thread
+  WORTH_A_CLAIM = 1 << 16,
   SPIN_NANOSECONDS = 50000,
   STACK_BYTES = 8 << 20,
   PAGE_BYTES = 4096,

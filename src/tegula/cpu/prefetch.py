@@ -1,0 +1,140 @@
+"""Asking for memory while the processor computes, which is what a pipeline does on a GPU.
+
+In a loop's body, the longest statement that touches no global memory asks, a little at a time, for the tiles that the
+next trip will load and that this one will store. The kernel's own body does the same for the next block. A prefetch
+never faults, so its address needs no mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+from tegula import ir
+from tegula.cpu.costs import CACHE_LINE, is_contiguous, work
+from tegula.passes.rebind import substitute_everywhere
+
+STRIP = 128
+"""Trips of a one-dimensional loop between prefetches."""
+MOST_BYTES = 256 << 10
+"""More would push the tiles in use out of the second-level cache."""
+WORK_FOR_A_LINE = 32
+"""The element operations that it takes to hide one."""
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """The rows of global memory that one access of a parallel loop sweeps."""
+
+    place: ir.Address
+    rows: dict[ir.Var, int]
+    column: ir.Var
+    width: int
+    ahead: dict[ir.Var, ir.Expr]
+    """What moves it on to the next trip or block."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.place.buffer.dtype.bytes_for(self.width) * prod(self.rows.values())
+
+
+def prefetch(kernel: ir.Kernel) -> ir.Kernel:
+    def rule(stmt: ir.Stmt) -> ir.Stmt:
+        return replace(stmt, body=_overlap(stmt.body, stmt.var, stmt.step)) if isinstance(stmt, ir.For) else stmt
+
+    return replace(kernel, body=_overlap(ir.transform(kernel.body, rule), kernel.block_ids[0], ir.ONE))
+
+
+def _overlap(block: ir.Block, counter: ir.Var, step: ir.Expr) -> ir.Block:
+    hosts = [place for place, stmt in enumerate(block) if _only_computes(stmt)]
+    if not hosts:
+        return block
+    place = max(hosts, key=lambda place: work(block[place : place + 1]))
+    unknown = {var for stmt in block if not ir.blocks(stmt) for var in ir.bound_by(stmt)}
+    room, streams = min(work(block[place : place + 1]) // WORK_FOR_A_LINE * CACHE_LINE, MOST_BYTES), []
+    for index, stmt in enumerate(block):
+        for stream in _streams(stmt, {counter: counter + ir.cast(step, counter.dtype)}, stores=index > place):
+            if stream.nbytes <= room and stream.place.vars.isdisjoint(unknown):
+                room -= stream.nbytes
+                streams.append(stream)
+    return (*block[:place], *_interleaved(block[place], streams), *block[place + 1 :]) if streams else block
+
+
+def _only_computes(stmt: ir.Stmt) -> bool:
+    loops = _is_counted(stmt) or (isinstance(stmt, ir.Parallel) and prod(stmt.shape) >= 2 * STRIP)
+    return loops and all(buffer.scope is not ir.Scope.GLOBAL for buffer in ir.effects(stmt).touches)
+
+
+def _is_counted(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and (stmt.start, stmt.step) == (ir.ZERO, ir.ONE) and isinstance(stmt.stop, ir.Const)
+
+
+def _streams(loop: ir.Stmt, ahead: dict[ir.Var, ir.Expr], stores: bool) -> Iterator[_Stream]:
+    if not isinstance(loop, ir.Parallel):
+        return
+    inner = {var for stmt in ir.walk(loop.body) for var in ir.bound_by(stmt)}
+    for access in dict.fromkeys(access for stmt in ir.walk(loop.body) for access in ir.accesses(stmt)):
+        place, loads = ir.Address(access.buffer, access.args), isinstance(access, ir.Load)
+        if place.buffer.scope is not ir.Scope.GLOBAL or place.reads_memory or not place.vars.isdisjoint(inner):
+            continue
+        rows = {var: extent for var, extent in zip(loop.vars, loop.shape, strict=True) if var in place.vars}
+        column = next((var for var in rows if is_contiguous(place, var)), None)
+        if column is not None and (not place.vars.isdisjoint(ahead) if loads else stores):
+            width = rows.pop(column)
+            yield _Stream(place, rows, column, width, ahead if loads else {})
+
+
+def _interleaved(host: ir.Stmt, streams: list[_Stream]) -> ir.Block:
+    """The host, with a share of each stream's prefetches in each trip of its outer loops."""
+    host, *rest = _with_outer_loop(host) if isinstance(host, ir.Parallel) else (host,)
+    nest: list[ir.For] = []
+    body: ir.Block = (host,)
+    while len(body) == 1 and isinstance(body[0], ir.For) and _is_counted(body[0]):
+        nest.append(body[0])
+        body = body[0].body
+    trip, trips = ir.as_expr(0), 1
+    for loop in nest:
+        trip, trips = trip * loop.stop + loop.var, trips * loop.stop.range.high
+    body = (*(stmt for stream in streams for stmt in _share(stream, trip, trips, host)), *body)
+    for loop in reversed(nest):
+        body = (replace(loop, body=body),)
+    return (*body, *rest)
+
+
+def _with_outer_loop(loop: ir.Parallel) -> ir.Block:
+    """The same trips in a serial loop over rows or strips, and after it those that fill no strip."""
+    build, first, extent = ir.Builder(loop.loc), loop.vars[0], loop.shape[0]
+
+    def part(start: ir.Expr | int, count: int) -> None:
+        with build.parallel(
+            (count, *loop.shape[1:])[count == 1 :], [var.name for var in loop.vars[count == 1 :]]
+        ) as at:
+            indices = (ir.as_expr(start), *at) if count == 1 else (at[0] + start, *at[1:])
+            values = {var: ir.cast(index, var.dtype) for var, index in zip(loop.vars, indices, strict=True)}
+            build.emit(*substitute_everywhere(loop.body, values))
+
+    size = max(STRIP // prod(loop.shape[1:]), 1)
+    with build.for_(f"{first.name}_strip" if size > 1 else first.name, extent // size) as strip:
+        part(strip * size, size)
+    part(extent - extent % size, extent % size)
+    return build.finish()
+
+
+def _share(stream: _Stream, trip: ir.Expr, trips: int, host: ir.Stmt) -> ir.Block:
+    """One trip's prefetches: some rows, or a part of one."""
+    build, dtype, rows = ir.Builder(host.loc), stream.place.buffer.dtype, prod(stream.rows.values())
+    line = CACHE_LINE * 8 // dtype.bits
+    length = min(-(-stream.width // (max(trips // rows, 1) * line)) * line, stream.width)
+    parts = -(-stream.width // length)
+    each = -(-rows * parts // trips)
+    with build.for_("part", each) as step:
+        number = trip * each + step
+        values, row = {stream.column: number % parts * length}, number // parts
+        for var, extent in reversed(stream.rows.items()):
+            values[var], row = row % extent, row // extent
+        with build.when(number < rows * parts):
+            request = ir.Extern("tg_prefetch", (stream.place, ir.Const(dtype.bytes_for(length))))
+            values = {var: ir.cast(value, var.dtype) for var, value in values.items()}
+            build.emit(*substitute_everywhere((request,), values | stream.ahead))
+    return build.finish()
