@@ -42,12 +42,12 @@ def test_both_names_give_the_same_modules(run_script):
 
 def test_pytorch_does_not_take_tegula_for_triton(run_script):
     script = """
-        import triton.language as tl
+        import triton, triton.language as tl
         import torch, torch._dynamo, torch.utils.flop_counter
         from torch._inductor.runtime import triton_compat
         from torch.utils._triton import has_triton_package
 
-        assert triton_compat.triton is None and not has_triton_package()
+        assert triton_compat.triton is not triton and not has_triton_package()
         assert type(torch.__spec__.loader).__name__ == "SourceFileLoader"
         import triton.language
         assert triton.language is tl

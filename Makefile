@@ -1,0 +1,43 @@
+# `make demo` and `make test` set up .venv on first use.
+# `make test PYTHON=python3` uses an existing environment as it is, and needs no network.
+
+ifeq ($(origin PYTHON), command line)
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PYTHON := .venv/bin/python
+READY := .venv/.ready
+endif
+
+# Any recent PyTorch will do with a GPU, and PyPI's is built for CUDA.
+TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch>=2.11,torch==2.13.0)
+WORKERS ?= logical
+ARGS ?=
+
+.PHONY: demo test lint format setup clean
+
+demo: $(READY)
+	$(PYTHON) examples/demo.py
+
+test: $(READY)
+	$(PYTHON) -m pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+format: $(READY)
+	$(PYTHON) -m ruff check --fix-only .
+	$(PYTHON) -m ruff format .
+
+setup: $(READY)
+
+.venv/.ready: pyproject.toml src/tegula_dropin.pth
+	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tegula needs Python 3.11 or later")'
+	test -x .venv/bin/pip || python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[cuda,dev]'
+	touch $@
+
+clean:
+	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
