@@ -1,0 +1,204 @@
+"""Liger-Kernel, unchanged, on Tegula and on the real Triton: its ops against PyTorch, and a small Llama in training.
+
+    python benchmarks/liger.py [--target auto|cpu|emulator] [--small] [--json FILE] [WORD ...]
+
+Needs the packages liger-kernel and transformers. Each op is checked forward and backward, and on a GPU timed. The
+Llama trains for 20 steps; its losses are compared with those of the same run on the real Triton where that is
+installed and there is a GPU, and always with those of the unpatched model. Words choose among the ops and "llama".
+"""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+STEPS = 20
+OP_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+LOSS_TOLERANCE = {"triton": 1e-4, "unpatched": 1e-3}
+
+
+def rotated(q, k, cos, sin):
+    def turn(x):
+        first, second = x.chunk(2, -1)
+        return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+    return turn(q), turn(k)
+
+
+def ops(small, dtype):
+    """For each op: Liger's function, PyTorch's, the inputs that get gradients, and the other inputs."""
+    from liger_kernel.transformers import functional as liger
+
+    rows, width, words, heads = (6, 200, 333, 2) if small else (4096, 4096, 32000, 32)
+    generator = torch.Generator("cuda").manual_seed(0)
+
+    def random(*shape, scale=1.0):
+        return (torch.randn(shape, device="cuda", generator=generator) * scale).to(dtype)
+
+    x, y, weight, bias = random(rows, width), random(rows, width), random(width), random(width)
+    targets = torch.randint(words, (rows,), device="cuda", generator=generator)
+    targets[1] = -100
+    angles = random(1, rows // 2, 32).repeat(1, 1, 2)
+    q, k = (random(2, rows // 2, count, 64).transpose(1, 2) for count in (heads, heads // 2))
+    return {
+        "rms_norm": (
+            lambda x, w: liger.liger_rms_norm(x, w, 1e-6),
+            lambda x, w: F.rms_norm(x, [width], w, 1e-6),
+            [x, weight],
+            [],
+        ),
+        "layer_norm": (
+            lambda x, w, b: liger.liger_layer_norm(x, w, b, 1e-6),
+            lambda x, w, b: F.layer_norm(x, [width], w, b, 1e-6),
+            [x, weight, bias],
+            [],
+        ),
+        "rope": (liger.liger_rope, rotated, [q, k], [angles.cos(), angles.sin()]),
+        "swiglu": (liger.liger_swiglu, lambda a, b: F.silu(a) * b, [x, y], []),
+        "geglu": (liger.liger_geglu, lambda a, b: F.gelu(a, approximate="tanh") * b, [x, y], []),
+        "cross_entropy": (liger.liger_cross_entropy, F.cross_entropy, [random(rows, words)], [targets]),
+        "fused_linear_cross_entropy": (
+            liger.liger_fused_linear_cross_entropy,
+            lambda x, w, t: F.cross_entropy(x @ w.T, t),
+            [x, random(words, width, scale=width**-0.5)],
+            [targets],
+        ),
+    }
+
+
+def prepared(function, inputs, others):
+    """A call that gives the outputs and the gradients. Liger works in place, so it has copies of its own."""
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    copies = [leaf.clone() for leaf in leaves]
+
+    def call():
+        outputs = function(*copies, *others)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        # The gradient that flows in is the output itself, which differs from element to element.
+        flows = [output.detach().clone() for output in outputs]
+        return [*(output.detach() for output in outputs), *torch.autograd.grad(outputs, leaves, flows)]
+
+    return call
+
+
+def microseconds(make_call):
+    """The median time on the GPU, which is kept busy meanwhile so that the host's own time does not count."""
+    times = []
+    for _ in range(7):
+        call, (start, stop) = make_call(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(10_000_000)
+        start.record()
+        call()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) * 1e3)
+    return statistics.median(times)
+
+
+def check_ops(options):
+    results = {}
+    for dtype, tolerance in OP_TOLERANCE.items():
+        for name, (function, reference, inputs, others) in ops(options.small, dtype).items():
+            if options.words and name not in options.words:
+                continue
+            exact = [[t.float() if t.is_floating_point() else t for t in group] for group in (inputs, others)]
+            pairs = zip(prepared(function, inputs, others)(), prepared(reference, *exact)(), strict=True)
+            errors = [((got.float() - want).norm() / want.norm()).item() for got, want in pairs]
+            row = {"error": max(errors), "right": all(error < tolerance for error in errors)}
+            if not options.small:
+                row["us"] = microseconds(lambda: prepared(function, inputs, others))
+            results[f"{name} {str(dtype).removeprefix('torch.')}"] = row
+    return results
+
+
+def train(small):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    width, words, layers, length = (64, 96, 1, 8) if small else (512, 4096, 4, 256)
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": words, "num_hidden_layers": layers}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)).to("cuda").train()
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3), []
+    for _ in range(STEPS):
+        tokens = ((torch.randint(16, (4, 1)) + 3 * torch.arange(length)) % words).to("cuda")
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def work(options):
+    """What one process does, on whichever compiler `import triton` finds."""
+    import triton
+
+    results = {"compiler": triton.__name__, "ops": check_ops(options)}
+    if not options.words or "llama" in options.words:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        results["unpatched"] = train(options.small)
+        apply_liger_kernel_to_llama()
+        results["losses"] = train(options.small)
+    options.worker.write_text(json.dumps(results))
+
+
+def in_a_process(prefix, options):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "results.json")
+        flags = ["--worker", path, *["--small"] * options.small, *options.words]
+        subprocess.run([sys.executable, *prefix, __file__, *flags], check=True)
+        return json.loads(path.read_text())
+
+
+def report(ours, theirs):
+    """Print the comparison, and say whether all is right."""
+    for name, row in ours["ops"].items():
+        line = f"{name:36} error {row['error']:.1e} {'ok' if row['right'] else 'WRONG':6}"
+        line += f"{row['us']:8.0f} us" if "us" in row else ""
+        if theirs and "us" in row:
+            line += f"   Triton {theirs['ops'][name]['us']:8.0f} us   speed {theirs['ops'][name]['us'] / row['us']:.2f}"
+        print(line)
+    right = all(row["right"] for row in ours["ops"].values())
+    if losses := ours.get("losses"):
+        print(f"Llama: the loss goes from {losses[0]:.5f} to {losses[-1]:.5f} in {STEPS} steps")
+        for name, others in {
+            "unpatched": ours["unpatched"],
+            **({"triton": theirs["losses"]} if theirs else {}),
+        }.items():
+            gaps = [abs(a - b) / b for a, b in zip(losses, others, strict=True)]
+            close = all(gap < LOSS_TOLERANCE[name] for gap in gaps)
+            print(f"  greatest relative difference from {name}: {max(gaps):.1e} {'ok' if close else 'WRONG'}")
+            right &= close
+    return right
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--target", default="auto")
+    parser.add_argument("--small", action="store_true", help="tiny shapes and no timing, as always without a GPU")
+    parser.add_argument("--json", type=Path, help="write both runs' results here")
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        return work(options)
+    on_gpu = options.target.partition(":")[0] in ("auto", "cuda") and torch.cuda.is_available()
+    options.small |= not on_gpu
+    ours = in_a_process(["-m", "tegula", "run", "--target", options.target], options)
+    theirs = in_a_process([], options) if on_gpu and importlib.util.find_spec("triton") else None
+    if options.json:
+        options.json.write_text(json.dumps({"tegula": ours, "triton": theirs}, indent=1))
+    print(torch.cuda.get_device_name() if on_gpu else f"target {options.target}")
+    return 0 if report(ours, theirs) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
