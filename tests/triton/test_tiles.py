@@ -138,7 +138,7 @@ def test_microscaled_product(device):
     check(results, [packed, scales, b.bfloat16()], [a @ b], device)
 
 
-def test_a_sum_accumulates_in_the_product_and_a_transpose_is_no_copy():
+def test_a_loop_with_a_product_is_pipelined_and_a_transpose_is_no_copy():
     @triton.jit
     def kernel(x, n):
         total = tl.zeros((16, 16), tl.float32)
@@ -149,4 +149,4 @@ def test_a_sum_accumulates_in_the_product_and_a_transpose_is_no_copy():
 
     body = kernel.trial(torch.zeros(1), 2, grid=(1,), num_stages=5).launcher.program.kernels[0].body
     (loop,), (matmul,) = ([stmt for stmt in ir.walk(body) if isinstance(stmt, kind)] for kind in (ir.For, ir.Matmul))
-    assert (loop.stages, matmul.accumulate, matmul.b) == (5, ir.TRUE, matmul.a.transposed())
+    assert (loop.stages, matmul.b) == (5, matmul.a.transposed())

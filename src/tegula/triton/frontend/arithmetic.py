@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from tegula import ir
@@ -118,10 +117,6 @@ def binary(symbol: str, left: Any, right: Any) -> tensor:
         raise TypeError(f"invalid operands of type {a.dtype} and {b.dtype} for {symbol}, which takes integers")
     signed = a.dtype.is_int_signed()
     a, b = promoted(left, right, dividing=symbol in ("/", "//", "%"))
-    for product, addend in ((b, a), (a, b)) if symbol == "+" else ():
-        if product.product and current().retract(product.product):
-            _accumulate(product.product, addend)
-            return product.like(product.expr)
     return from_expr(_operation(symbol, a.expr, b.expr, signed), a.shape)
 
 
@@ -157,11 +152,3 @@ def _offset(symbol: str, a: tensor, b: tensor) -> tensor:
         raise TypeError(f"invalid operands of type {a.dtype} and {b.dtype} for {symbol}")
     pointer, offset = broadcast_all(pointer, offset)
     return pointer.like(ir.apply(_RING[symbol][0], pointer.expr, ir.cast(offset.expr, ir.INT64)))
-
-
-def _accumulate(matmul: ir.Matmul, addend: tensor) -> None:
-    """Turn `addend + dot(a, b)` into `dot(a, b, addend)`, which keeps the sum in the tensor cores' registers."""
-    trace = current()
-    with trace.parallel(matmul.c.shape) as coords:
-        trace.store(matmul.c.at(*coords), addend.at(coords))
-    trace.emit(replace(matmul, accumulate=ir.TRUE))

@@ -47,14 +47,12 @@ class tensor:
     values while the tensor is in scope; a scalar's reads no memory. For a pointer it is an int64 index into `buffer`.
     """
 
-    __slots__ = ("buffer", "dtype", "expr", "product", "shape")
+    __slots__ = ("buffer", "dtype", "expr", "shape")
 
     def __init__(
         self, expr: ir.Expr, dtype: types.dtype, shape: Iterable[int] = (), buffer: ir.Buffer | None = None
     ) -> None:
         self.expr, self.dtype, self.shape, self.buffer = expr, dtype, Tuple(shape), buffer
-        self.product: ir.Matmul | None = None
-        """The statement that made it, for a product that has no name yet: a sum may accumulate into it."""
         if self.numel > MAX_ELEMENTS:
             raise ValueError(f"a tile of shape {list(self.shape)} has more than {MAX_ELEMENTS} elements")
 
@@ -286,7 +284,7 @@ def settled(value: tensor) -> tensor:
         return value.like(trace.let(trace.name, value.expr)) if long else value
     work = [node for node in ir.nodes(value.expr, skip=lambda n: not trace.varies(n)) if isinstance(node, ir.Apply)]
     if len(work) <= _LONGEST_FORMULA and not any(node.dtype.is_float or node.args[0].dtype.is_float for node in work):
-        return value.like(value.expr) if value.product else value
+        return value
     coords = trace.coordinates(value.shape)
     used = [extent if coord in value.expr.vars else 1 for coord, extent in zip(coords, value.shape, strict=True)]
     compact = value.like(value.expr, used)

@@ -83,12 +83,6 @@ class Trace(ir.Builder):
             self._views[root, dtype] = ir.Buffer(name, dtype, root.shape, root.scope, origin=root, loc=self.loc)
         return self._views[root, dtype]
 
-    def retract(self, stmt: ir.Stmt) -> bool:
-        """Take back a statement, if it is the last that was emitted."""
-        if last := bool(self._open[-1]) and self._open[-1][-1] is stmt:
-            self._open[-1].pop()
-        return last
-
 
 class Moment:
     """A point in the building of a kernel. What is in scope there stays in scope in the blocks that follow."""

@@ -41,6 +41,7 @@ def dot(
         raise ValueError(f"the accumulator must be {kind}{shape}, not {acc!r}")
     tf32 = _precision(input_precision, allow_tf32) == "tf32" and a.dtype.is_fp32()
     if acc is not None and a.dtype.is_fp8() and max_num_imprecise_acc is not None:
+        # The tensor cores sum 8-bit floats with fewer bits than an addition does.
         return acc + dot(a, b, out_dtype=out_dtype)
     if len(shape) == 2:
         return _product(a, b, acc, kind, tf32)
@@ -99,11 +100,8 @@ def _product(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: 
         c = trace.allocate(trace.name, kind.stored, shape, ir.Scope.FRAGMENT).region
     else:
         c = _filled(acc, trace.name)
-    trace.emit(matmul := ir.Matmul(left, right, c, ir.FALSE if acc is None else ir.TRUE, tf32, loc=trace.loc))
-    result = from_expr(c.buffer[trace.coordinates(shape)], shape)
-    # The tensor cores sum 8-bit floats with fewer bits than an addition does, so the two are not the same.
-    result.product = matmul if acc is None and not a.dtype.is_fp8() else None
-    return result
+    trace.emit(ir.Matmul(left, right, c, ir.FALSE if acc is None else ir.TRUE, tf32))
+    return from_expr(c.buffer[trace.coordinates(shape)], shape)
 
 
 def _batched(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: bool) -> tensor:
