@@ -62,7 +62,7 @@ class CudaPrinter(Printer):
         super().__init__(kernel, line_directives)
         self.variants: dict[str, intrinsics.Variant] = {}
         self._maps = {tensor_map.var for tensor_map in kernel.tensor_maps}
-        self._external_calls: list[str] = []
+        self.external_calls: list[str] = []
         self.names.reserve(symbol(kernel), *_USER_TYPES.values())
 
     def function(self) -> None:
@@ -85,7 +85,7 @@ class CudaPrinter(Printer):
     def user_code(self) -> list[str]:
         """The user's C++, after what it and the calls of it expect CUDA's and TileLang's headers to define."""
         sources = [_PROVIDED_HEADERS.sub("", source) for source in self.kernel.sources]
-        expected = _user_library().text_for("\n".join([*sources, *self._external_calls]))
+        expected = _user_library().text_for("\n".join([*sources, *self.external_calls]))
         return [text.strip("\n") for text in (expected, *sources) if text]
 
     def declare(self, buffer: ir.Buffer, name: str) -> None:
@@ -117,7 +117,7 @@ class CudaPrinter(Printer):
             types.append(kind)
         elif stmt.result is not None:
             call = f"({c_type(stmt.result.dtype)}){call}"
-        self._external_calls += [stmt.name, *types]
+        self.external_calls += [stmt.name, *types]
         self.finish_call(call, stmt.result)
 
     def asm(self, stmt: ir.Asm) -> None:

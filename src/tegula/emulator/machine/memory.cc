@@ -1,0 +1,200 @@
+// Loads, stores and copies by threads, and the checks of their bounds and alignment.
+
+#include "machine.h"
+
+namespace {
+
+constexpr Span ANYWHERE{nullptr, 0, ~0ull};
+
+std::vector<Span> extents;  // for each global buffer, the tensor that it lies in
+
+// The tensors that hold an address, as one span. An address that none holds came from memory, and is trusted.
+Span tensor_around(u64 address) {
+  Span around = ANYWHERE;
+  for (const Span* tensor = launch.tensors; tensor < launch.tensors + launch.tensor_count; ++tensor) {
+    if (tensor->end == ANYWHERE.end || address < tensor->first) continue;
+    if (address >= tensor->end && address != tensor->first) continue;
+    if (!around.name) around = *tensor;
+    around.first = std::min(around.first, tensor->first), around.end = std::max(around.end, tensor->end);
+  }
+  return around;
+}
+
+void find_extents() {
+  extents.clear();
+  for (int index = 0; index < launch.program->buffer_count; ++index) {
+    const tg_buffer& buffer = launch.program->buffers[index];
+    const bool anchored = buffer.scope == TG_GLOBAL && buffer.position >= 0;
+    extents.push_back(anchored ? tensor_around(launch.arguments[buffer.position]) : ANYWHERE);
+  }
+}
+
+[[noreturn]] void fail_access(const char* problem, tg_place place, u32 bytes, const char* verb, std::string detail) {
+  const char* scopes[] = {"global", "shared", "local"};
+  const tg_buffer& buffer = buffer_at(place.site);
+  const u32 count = bytes / site_at(place.site).element_bytes;
+  const std::string elements = count > 1 ? text("elements %lld to %lld", place.index, place.index + count - 1)
+                                         : text("element %lld", place.index);
+  fail(place.site, text("%s: %s %s %s of %s buffer `%s`, %s", problem, who(*current).c_str(), verb, elements.c_str(),
+                        scopes[buffer.scope], buffer.name, detail.c_str()));
+}
+
+// The address of some bytes, once they are known to lie in their buffer and to be aligned.
+inline u8* resolve(tg_place place, u32 bytes, u32 alignment, const char* verb) {
+  const tg_site& site = site_at(place.site);
+  const u64 array = u64(place.array), address = array + u64(place.index) * site.element_bytes;
+  if (!launch.program->checked) return reinterpret_cast<u8*>(address);
+  const tg_buffer& buffer = launch.program->buffers[site.buffer];
+  const Span span = buffer.scope == TG_GLOBAL ? extents[site.buffer] : Span{buffer.name, array, array + buffer.bytes};
+  if (address < span.first || address > span.end || span.end - address < bytes) {
+    const i64 first = i64(span.first - array) / site.element_bytes, end = i64(span.end - array) / site.element_bytes;
+    fail_access("out of bounds", place, bytes, verb,
+                first ? text("whose memory holds elements %lld to %lld", first, end - 1) : text("which has %lld", end));
+  }
+  if (address & (alignment - 1))
+    fail_access("misaligned access", place, bytes, verb,
+                text("at an address that is %llu past a multiple of %u bytes", address % alignment, alignment));
+  current->site = place.site;
+  return reinterpret_cast<u8*>(address);
+}
+
+u32 shared_offset(const u8* address) { return u32(address - current->block->shared); }
+
+// Local arrays are registers, and need no alignment beyond a register's.
+u32 alignment_for(tg_place place, u32 bytes) {
+  return buffer_at(place.site).scope == TG_LOCAL ? std::min(bytes, 4u) : bytes;
+}
+
+const u8* load(tg_place place, u32 bytes) {
+  const u8* address = resolve(place, bytes, alignment_for(place, bytes), "reads");
+  const tg_buffer& buffer = buffer_at(place.site);
+  if (buffer.scope == TG_SHARED && tracking)
+    note_read(*current, *current->block, shared_offset(address), bytes, current->stamp(place.site, READ));
+  if (buffer.scope == TG_LOCAL && buffer.special) touch_registers(address, bytes, place.site, false);
+  return address;
+}
+
+u8* prepare_store(tg_place place, u32 bytes) {
+  u8* address = resolve(place, bytes, alignment_for(place, bytes), "writes");
+  const tg_buffer& buffer = buffer_at(place.site);
+  if (buffer.scope == TG_LOCAL && buffer.special) touch_registers(address, bytes, place.site, true);
+  return address;
+}
+
+void store_shared(const Thread& thread, u8* address, const void* value, u32 bytes, Stamp stamp) {
+  if (tracking) note_write(thread, *thread.block, shared_offset(address), bytes, stamp, !memcmp(address, value, bytes));
+  memmove(address, value, bytes);
+}
+
+u8* store(tg_place place, const void* value, u32 bytes) {
+  u8* address = prepare_store(place, bytes);
+  if (buffer_at(place.site).scope != TG_SHARED) return static_cast<u8*>(memmove(address, value, bytes));
+  store_shared(*current, address, value, bytes, current->stamp(place.site, WRITE));
+  return address;
+}
+
+// Atomics and volatile accesses in shared memory pass on what the threads that released through them knew.
+void note_atomic(u32 offset, int site_number) {
+  const tg_site& site = site_at(site_number);
+  Block& block = *current->block;
+  const auto flag = block.flags.find(offset);
+  if (site.polls && flag != block.flags.end()) {
+    Announcement released;
+    released.publish(flag->second.clock());
+    released.tell(*current);
+  }
+  const Stamp stamp = current->stamp(site_number, site.use == TG_ATOMIC_READS ? ATOMIC_READ : ATOMIC_WRITE);
+  if (site.use == TG_ATOMIC_WRITES) note_write(*current, block, offset, site.element_bytes, stamp, false);
+  else note_read(*current, block, offset, site.element_bytes, stamp);
+  if (site.use != TG_ATOMIC_READS && (site.releases || current->has_memory_fence))
+    block.flags[offset].release(*current);
+}
+
+u8* access_atomically(tg_place place) {
+  const tg_site& site = site_at(place.site);
+  const bool reads = site.use == TG_ATOMIC_READS;
+  u8* address = resolve(place, site.element_bytes, site.element_bytes, reads ? "reads" : "updates");
+  if (site.polls) tg_now.site = place.site, poll(address);
+  if (!reads) watch_for_change(address, site.element_bytes);
+  if (tracking && buffer_at(place.site).scope == TG_SHARED) note_atomic(shared_offset(address), place.site);
+  return address;
+}
+
+// Whether a write to shared memory races depends on its value, so it goes here first.
+struct {
+  tg_place place;
+  u64 value;
+} staged;
+
+void land_copies(u32 last_group, const MBarrier* barrier) {
+  std::vector<AsyncCopy>& copies = current->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group <= last_group; ++copy)
+    note_landing(*current, *copy, barrier ? barrier->stamp(copy->site, WRITE) : current->stamp(copy->site, WRITE));
+  copies.erase(copies.begin(), copy);
+}
+
+}  // namespace
+
+void* tg_access(const void* array, long long index, int site_number) {
+  const tg_place place{array, index, site_number};
+  const tg_site& site = site_at(site_number);
+  if (site.use == TG_READS) return const_cast<u8*>(load(place, site.element_bytes));
+  if (site.use != TG_WRITES) return access_atomically(place);
+  if (buffer_at(site_number).scope != TG_SHARED) return prepare_store(place, site.element_bytes);
+  staged.place = place;
+  return &staged.value;
+}
+
+void tg_written() { store(staged.place, &staged.value, site_at(staged.place.site).element_bytes); }
+
+void tg_about_to_update(const void* address, int bytes) { poll(address), watch_for_change(address, bytes); }
+
+void tg_model_memory_fence(const char*) { current->has_memory_fence = true; }
+
+void tg_model_move(int bytes, tg_place to, tg_place from) { store(to, load(from, bytes), bytes); }
+
+void tg_model_load_global(int bytes, bool polls, tg_place to, tg_place from) {
+  if (polls) poll(resolve(from, bytes, bytes, "reads"));
+  tg_model_move(bytes, to, from);
+}
+
+void tg_model_store_global(int bytes, bool signals, tg_place to, tg_place from) {
+  if (signals) watch_for_change(resolve(to, bytes, bytes, "writes"), bytes);
+  tg_model_move(bytes, to, from);
+}
+
+void tg_model_zero(int bytes, tg_place to) {
+  const u8 zeros[16] = {};
+  store(to, zeros, bytes);
+}
+
+void tg_model_convert_pair(const char* type_name, tg_place to, float low, float high) {
+  const Type& type = type_named(type_name);
+  u8 pair[4];
+  type.encode(pair, low);
+  type.encode(pair + type.bytes, high);
+  store(to, pair, 2 * type.bytes);
+}
+
+void tg_model_reduce_add(const char* type_name, int count, tg_place to, tg_place from) {
+  const Type& type = type_named(type_name);
+  const u32 bytes = count * type.bytes;
+  const u8* terms = load(from, bytes);
+  u8* sums = resolve(to, bytes, type.bytes == 4 ? bytes : 4, "updates");
+  watch_for_change(sums, bytes);
+  for (u32 at = 0; at < bytes; at += type.bytes) accumulate(type, sums + at, type.decode(terms + at), true);
+}
+
+// The bytes move at once, but count as being written until the thread has waited for them.
+void tg_model_cp_async(int bytes, tg_place to, tg_place from, bool valid) {
+  const u8 zeros[16] = {};
+  const u8* source = valid ? load(from, bytes) : zeros;
+  u8* target = prepare_store(to, bytes);
+  store_shared(*current, target, source, bytes, {IN_FLIGHT, current->agent, u64(to.site), WRITE});
+  if (tracking) current->copies.push_back({shared_offset(target), u32(bytes), current->copy_groups.open(), to.site});
+}
+
+void tg_model_cp_async_commit() { ++current->copy_groups.committed; }
+
+void tg_model_cp_async_wait(int pending) { land_copies(current->copy_groups.wait(pending), nullptr); }

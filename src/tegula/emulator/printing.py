@@ -1,0 +1,189 @@
+"""A kernel's CUDA for the host's compiler: the same statements, with each access and each call naming its site."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from tegula import ir
+from tegula.codegen import intrinsics, memory, syntax
+from tegula.codegen.cuda import CudaPrinter, symbol
+from tegula.codegen.library import HOST_FILES, Library
+from tegula.codegen.syntax import Code, c_type, storage_type, tag
+from tegula.emulator.launch import MACHINE
+from tegula.emulator.sites import Manner, Sites, Use
+from tegula.errors import CompileError
+from tegula.toolchain import host
+
+_HERE = Path(__file__).parent
+_FLAGS = ("-std=gnu++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables")
+_LINKING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", "-Wl,-Bsymbolic")
+_ATOMIC_USES: dict[str, Use] = {"load": "ATOMIC_READS", "store": "ATOMIC_WRITES"}
+_NO_PTX = "inline PTX runs only on a GPU, not on the emulator"
+
+
+def compile_kernel(kernel: ir.Kernel, checked: bool) -> bytes:
+    """A checked kernel is not optimized, since it spends longer in the compiler than running."""
+    try:
+        return host.build_library(
+            host_source(kernel, checked), "c++", (*_FLAGS, *_LINKING, "-O0" if checked else "-O2")
+        )
+    except host.BuildFailure:
+        with_ptx = [source for source in kernel.sources if re.search(r"\b(asm|__asm__)\b", source)]
+        for stmt in ir.walk(kernel.body):
+            if isinstance(stmt, ir.Extern) and any(stmt.name.partition("<")[0] in source for source in with_ptx):
+                raise CompileError(f"the source of `{stmt.name}` has inline PTX: {_NO_PTX}", stmt.loc) from None
+        raise
+
+
+def host_source(kernel: ir.Kernel, checked: bool) -> str:
+    """The kernel, between the models that it calls and the tables that describe it."""
+    printer = _HostPrinter(kernel, checked)
+    printer.function()
+    generic = (each for each in printer.variants.items() if _library().piece(each[0]) is None)
+    models = [_model_call(printer.intrinsic_names[function], variant) for function, variant in generic]
+    user_code = printer.user_code()
+    builtins = _builtins().text_for("\n".join([*user_code, *printer.external_calls]))
+    tables = printer.sites.definitions(checked)
+    text = "\n".join([*models, builtins, *user_code, printer.text(), _entry(kernel), *tables, ""])
+    return _abi() + _library().text_for(text) + text
+
+
+@cache
+def _abi() -> str:
+    return (MACHINE / "abi.h").read_text(encoding="utf-8")
+
+
+@cache
+def _library() -> Library:
+    return Library(*HOST_FILES, _HERE / "prelude.h")
+
+
+@cache
+def _builtins() -> Library:
+    return Library(_HERE / "builtins.h")
+
+
+def _model_call(name: str, variant: intrinsics.Variant) -> str:
+    constants = [syntax.string(value) if isinstance(value, str) else str(value) for value in variant.constants]
+    return f"#define {variant.function}(...) tg_model_{name}({', '.join([*constants, '##__VA_ARGS__']).lstrip('#')})"
+
+
+def _entry(kernel: ir.Kernel) -> str:
+    """Each argument has a slot of 64 bits, in which a float is a double."""
+    pointers = {buffer.base: storage_type(buffer.dtype) for buffer in reversed(ir.buffers(kernel.body))}
+    values = [f"*(const tg_tensor_map*)&slots[{slot}]" for slot in range(len(kernel.tensor_maps))]
+    for slot, var in enumerate(ir.launch_vars(kernel), len(values)):
+        value = f"tg_f64_of_bits(slots[{slot}])" if var.dtype.is_float else f"slots[{slot}]"
+        if syntax.is_narrow_float(var.dtype):
+            value = f"tg_f32_to_{tag(var.dtype)}(tg_f64_to_odd_f32({value}))"
+        values.append(f"({pointers[var]}*){value}" if var in pointers else f"({c_type(var.dtype)}){value}")
+    return f"static void tg_entry(const u64* slots) {{ {syntax.call(symbol(kernel), *values)}; }}"
+
+
+class _HostPrinter(CudaPrinter):
+    def __init__(self, kernel: ir.Kernel, checked: bool) -> None:
+        super().__init__(kernel, line_directives=bool(kernel.sources))
+        self.sites = Sites(kernel)
+        self.intrinsic_names: dict[str, str] = {}
+        self._checked = checked
+        self._target: Manner | None = None
+        """How the statement uses the address that is being printed."""
+        self._statement: ir.Stmt | None = None
+
+    def declare(self, buffer: ir.Buffer, name: str) -> None:
+        super().declare(buffer, name)
+        if self._checked and buffer.scope is ir.Scope.LOCAL and buffer.shape:  # so that a missing value shows
+            self.line(f"__builtin_memset({name}, 0xff, sizeof {name});")
+
+    def statement(self, stmt: ir.Stmt) -> None:
+        self._statement = stmt
+        if isinstance(stmt, ir.Assert):
+            self._mark_site()
+        if not isinstance(stmt, ir.Store):
+            super().statement(stmt)
+            return
+        self._target = manner = _manner(stmt.target)
+        super().statement(stmt)
+        self._target = None
+        if self._checked and manner.use == "WRITES" and stmt.target.buffer.scope is ir.Scope.SHARED:
+            self.line("tg_written();")
+
+    def call(self, stmt: ir.Call) -> None:
+        self.intrinsic_names[intrinsics.variant(stmt).function] = stmt.name
+        super().call(stmt)
+
+    def asm(self, stmt: ir.Asm) -> None:
+        raise CompileError(_NO_PTX, stmt.loc, "write it with the language's own operations to run it here")
+
+    def arguments(self, exprs: Sequence[ir.Expr]) -> list[str]:
+        stmt = self._statement
+        if isinstance(stmt, ir.Extern):
+            texts = super().arguments(exprs)
+        else:
+            # An address is printed here each time, since the text that is remembered for it would have no site.
+            parts = [self.operands(expr) if isinstance(expr, ir.Address) else [expr] for expr in exprs]
+            codes = iter(self.values(*(part for each in parts for part in each)))
+            pairs = [(expr, [next(codes) for _ in each]) for expr, each in zip(exprs, parts, strict=True)]
+            texts = [self._pointer(e, own) if isinstance(e, ir.Address) else str(own[0]) for e, own in pairs]
+        if not isinstance(stmt, ir.Atomic):
+            self._mark_site()
+        return texts
+
+    def spell(self, node: ir.Expr, operands: Sequence[Code]) -> Code:
+        if not isinstance(node, ir.Address):
+            return super().spell(node, operands)
+        self.sites.escaped.add(node.buffer.root)
+        target, self._target = self._target, None
+        code = super().spell(node, operands)
+        self._target = target
+        return code
+
+    def element(self, access: ir.Access, array: Code, index: Code) -> Code:
+        if isinstance(access, ir.Load):
+            manner = _manner(access)
+        elif self._target is not None:
+            manner = self._target
+        else:
+            return super().element(access, array, index)
+        if manner.use == "POINTS":
+            return Code(f"(tg_place{{{array}, {index}, {self.sites.add(self.loc, access.buffer)}}})")
+        if not self._needs_site(access, manner):
+            return super().element(access, array, index)
+        site = self.sites.add(self.loc, access.buffer, manner)
+        return syntax.call("TG_AT", storage_type(access.buffer.dtype), array, index, str(site))
+
+    def _needs_site(self, access: ir.Access, manner: Manner) -> bool:
+        buffer = access.buffer
+        if buffer.scope is not ir.Scope.LOCAL:
+            return self._checked or manner.use.startswith("ATOMIC")
+        inside = self.operands(access)[0].range.within(0, buffer.root.nbytes // buffer.dtype.bytes_for(1) - 1)
+        return self._checked and (buffer.root in self.sites.multiplied or not inside)
+
+    def _pointer(self, address: ir.Address, operands: Sequence[Code]) -> str:
+        stmt, manner = self._statement, Manner()
+        if isinstance(stmt, ir.Atomic):
+            releases = stmt.order not in ("relaxed", "acquire")
+            use = _ATOMIC_USES.get(stmt.op, "ATOMIC_UPDATES")
+            manner = Manner("ATOMIC_WRITES" if stmt.op == "exchange" else use, stmt.result is not None, releases)
+        self._target = manner
+        element = self._element(address, operands)
+        if self.is_scalar(address.buffer) and address.buffer.origin is None and manner.use == "POINTS":
+            element = self.element(address, syntax.prefix("&", element), Code("0"))
+        self._target = None
+        return str(element) if manner.use == "POINTS" else f"&{element}"
+
+    def _mark_site(self) -> None:
+        self.line(f"tg_now.site = {self.sites.add(self.loc)};")
+
+
+def _manner(access: ir.Access) -> Manner:
+    """For a load or a store. Half a byte of shared memory is written atomically, since others share the byte."""
+    reads = isinstance(access, ir.Load)
+    volatile = memory.qualifier(access) in ("volatile", "cv") and access.buffer.scope is not ir.Scope.LOCAL
+    if volatile or (access.buffer.dtype.bits < 8 and access.buffer.scope is ir.Scope.SHARED):
+        return Manner("ATOMIC_READS" if reads else "ATOMIC_WRITES", polls=volatile and reads)
+    return Manner("READS" if reads else "WRITES")
