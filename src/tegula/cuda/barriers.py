@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tegula import ir
 from tegula.cuda.groups import Group, side_by_side
-from tegula.cuda.hazards import Background, Hazards, Touch, own_touches, synchronizes_itself, touches
+from tegula.cuda.hazards import Background, Hazards, Touch, own_touches, summarized, synchronizes_itself, touches
 from tegula.passes.context import Context
 
 _BLOCK_WIDE = frozenset(
@@ -65,10 +65,10 @@ class _Placer:
         whole = _Stretch()
         for piece in pieces:
             whole.stmts += piece.stmts
-            whole.head += piece.head if whole.is_open else []
+            whole.head = summarized(whole.head + piece.head) if whole.is_open else whole.head
             whole.jumps += piece.jumps + (whole.tail if piece.may_jump else [])
             whole.may_jump |= whole.is_open and piece.may_jump
-            whole.tail = whole.tail + piece.tail if piece.is_open else piece.tail
+            whole.tail = summarized(whole.tail + piece.tail) if piece.is_open else piece.tail
             whole.is_open &= piece.is_open
         return whole
 
@@ -84,7 +84,7 @@ class _Placer:
                 return _Stretch([stmt], may_jump=True)
             case ir.Threads():
                 return self.scope(stmt, group)
-            case ir.If() | ir.For() | ir.While() if not self.hazards.divergence.splits(stmt):
+            case ir.If() | ir.For(vectorize=False) | ir.While() if not self.hazards.divergence.splits(stmt):
                 header = self.matters(own_touches(stmt, group))
                 return self.branch(stmt, group, header) if isinstance(stmt, ir.If) else self.loop(stmt, group, header)
         found = self.matters(touches(stmt, group))
@@ -146,7 +146,7 @@ def _spaced(pieces: list[_Stretch], placer: _Placer, pending: list[Touch] | None
             waiting = []
         result.append(piece)
         own = piece.tail if pending is None else []
-        waiting = waiting + own if piece.is_open else own
+        waiting = summarized(waiting + own) if piece.is_open else own
     return result
 
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import gcd, prod
 
 from tegula import ir
-from tegula.cuda.vectors import VECTOR_BITS, in_memory, runs_along, widest_run
+from tegula.cuda.vectors import VECTOR_BITS, in_memory, repeats, runs_along, widest_run
 from tegula.layout import Digit, FragmentLayout
 from tegula.layout.fragment import copies
 from tegula.passes.context import Context
+from tegula.targets import WARP
 
 _GLOBAL_WEIGHT = 4
-_LANES_BESIDE_A_SECOND_AXIS = 8
-"""Eight vectors fill a cache line, and leave a warp enough lanes to fill sectors along another axis."""
+_CACHE_LINE_BITS = 1024
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,25 @@ def wishes_of(loop: ir.Parallel, context: Context) -> list[Wish]:
         axes = (axis for axis in reversed(range(len(loop.shape))) if loop.shape[axis] > 1)
         axis = next((axis for axis in axes if runs_along(access, loop.vars[axis], context)), None)
         if axis is not None:
-            run = widest_run(access, ir.TRUE, loop.vars[axis], loop.shape[axis], context)
-            buffer = access.buffer
-            found.append(Wish(axis, run.width if run else 1, buffer.dtype.bits, buffer.scope is ir.Scope.GLOBAL))
+            count, var, (coarse,) = repeats([access], loop.vars[axis], loop.shape[axis]) or (
+                1,
+                loop.vars[axis],
+                [access],
+            )
+            assert isinstance(coarse, ir.Access)
+            run = widest_run(coarse, ir.TRUE, var, loop.shape[axis] // count, context)
+            width, buffer = count * (run.width if run else 1), access.buffer
+            found.append(Wish(axis, width, max(buffer.dtype.bits // count, 4), buffer.scope is ir.Scope.GLOBAL))
     return found
 
 
-def coalesced(shape: tuple[int, ...], threads: int, wishes: Iterable[Wish] = ()) -> FragmentLayout:
-    """A layout that meets the wishes as well as the shape allows. Threads that it has no work for hold copies."""
-    wishes = list(wishes)
+def coalesced(
+    shape: tuple[int, ...], threads: int, wishes: Sequence[Wish] = (), combined: Collection[int] = ()
+) -> FragmentLayout:
+    """A layout that meets the wishes as well as the shape allows. Threads that it has no work for hold copies.
+
+    Few threads go along the axes that are `combined` by a reduction or a scan, since those must talk to each other.
+    """
     votes: Counter[int] = Counter()
     for wish in wishes:
         votes[wish.axis] += _GLOBAL_WEIGHT if wish.is_global else 1
@@ -52,16 +62,21 @@ def coalesced(shape: tuple[int, ...], threads: int, wishes: Iterable[Wish] = ())
     if len(favourites) == 2 and not any(wish.is_global for wish in wishes if wish.axis == favourites[1]):
         del favourites[1]
     order = [*favourites, *(axis for axis in reversed(range(len(shape))) if axis not in favourites)]
+    if not order:
+        return FragmentLayout(shape, (copies(threads),), ())
 
     widths, share = [1] * len(order), -(-prod(shape) // threads)
     for place, axis in enumerate(favourites):
         widths[place] = _width([wish for wish in wishes if wish.axis == axis], share)
         share //= widths[place]
-    if not favourites and order:
-        widths[0] = gcd(gcd(shape[order[0]], share), 4)
+    if not favourites:
+        widths[0] = gcd(shape[order[0]], share, 4)
     units = tuple(shape[axis] // width for axis, width in zip(order, widths, strict=True))
-    most = _LANES_BESIDE_A_SECOND_AXIS if len(favourites) == 2 and units[0] % _LANES_BESIDE_A_SECOND_AXIS == 0 else 0
-    counts = _share_out(units, threads, widths[0], most) if order else ()
+    enough = threads
+    if len(favourites) == 2 or order[0] in combined:
+        bits = min((wish.bits for wish in wishes if wish.axis == order[0]), default=32)
+        enough = min(max(_CACHE_LINE_BITS // (widths[0] * bits), 1), WARP)
+    counts = _share_out(units, threads, widths[0], enough)
 
     lanes = [Digit(count, axis, width) for count, axis, width in zip(counts, order, widths, strict=True)]
     runs = [Digit(width, axis, 1) for axis, width in zip(order, widths, strict=True)]
@@ -78,13 +93,13 @@ def _width(wishes: Sequence[Wish], share: int) -> int:
 
 
 @cache
-def _share_out(units: tuple[int, ...], threads: int, width: int, most: int) -> tuple[int, ...]:
-    """How many threads go along each axis: for few registers, and long stretches along the first axis."""
+def _share_out(units: tuple[int, ...], threads: int, width: int, enough: int) -> tuple[int, ...]:
+    """How many threads go along each axis: for few registers, then for `enough` of them along the first axis."""
 
     def plans(rest: tuple[int, ...], spare: int) -> list[tuple[int, ...]]:
         counts = [count for count in range(1, spare + 1) if spare % count == 0]
-        enough = next((count for count in counts if count >= rest[0]), spare)
-        return [(count, *best(rest[1:], spare // count)) for count in counts if count <= enough]
+        covering = next((count for count in counts if count >= rest[0]), spare)
+        return [(count, *best(rest[1:], spare // count)) for count in counts if count <= covering]
 
     def registers(rest: tuple[int, ...], plan: tuple[int, ...]) -> int:
         return prod(-(-extent // count) for extent, count in zip(rest, plan, strict=True))
@@ -94,8 +109,8 @@ def _share_out(units: tuple[int, ...], threads: int, width: int, most: int) -> t
         return min(plans(rest, spare), key=lambda plan: (registers(rest, plan), prod(plan), -plan[0])) if rest else ()
 
     def cost(plan: tuple[int, ...]) -> tuple[float, int]:
-        scattered = 0 if plan[0] >= units[0] or plan[0] == most else 4 / (plan[0] * width)
-        too_wide = 0.5 if most and plan[0] > most else 0
-        return registers(units, plan) * (1 + scattered + too_wide), prod(plan)
+        scattered = 0 if plan[0] >= min(units[0], enough) else 4 / (plan[0] * width)
+        excess = (plan[0] // enough).bit_length() / 64
+        return registers(units, plan) * (1 + scattered + excess), prod(plan)
 
     return min(plans(units, threads), key=cost)

@@ -170,8 +170,7 @@ class _Work:
             self.b.store(target, value)
 
     def combine(self, left: Values, right: Values) -> Values:
-        values = [self.b.snapshot("operand", value) for value in (*left, *right)]
-        operands = dict(zip((*self.combiner.left, *self.combiner.right), values, strict=True))
+        operands = dict(zip((*self.combiner.left, *self.combiner.right), (*left, *right), strict=True))
         return [ir.substitute(result, operands) for result in self.combiner.results]
 
     def shuffled(self, values: Values, partner: ir.Expr) -> Values:

@@ -209,7 +209,10 @@ class _Scoper:
         taken = tabulate(own, {self.thread: threads}) != 0
         then = stmt.then if rest is ir.TRUE else (replace(stmt, condition=rest),)
         if taken.all() or not taken.any():
-            return [ir.If(ir.TRUE, self._scope(then if taken.any() else stmt.otherwise, threads) or (), loc=stmt.loc)]
+            chosen = then if taken.any() else stmt.otherwise
+            if _has_gaps(threads):
+                return None if (scopes := self._scope(chosen, threads)) is None else [*scopes]
+            return [ir.If(ir.TRUE, self.block(chosen, threads), loc=stmt.loc)]
         inside, outside = self._scope(then, threads[taken]), self._scope(stmt.otherwise, threads[~taken])
         if inside is not None and outside is None and first_tile_work(*stmt.otherwise) is None:
             outside = (ir.If(~own, stmt.otherwise, loc=stmt.loc),)
@@ -218,14 +221,14 @@ class _Scoper:
         if inside is None or outside is None:
             return None
         parts = [*inside, *outside]
-        if threads[-1] - threads[0] >= len(threads) and not all(isinstance(part, ir.Threads) for part in parts):
+        if _has_gaps(threads) and not all(isinstance(part, ir.Threads) for part in parts):
             return None
         return parts
 
     def _scope(self, block: ir.Block, threads: NDArray[np.int64]) -> ir.Block | None:
         if not block:
             return ()
-        if threads[-1] - threads[0] >= len(threads):
+        if _has_gaps(threads):
             parts = self._branches(block[0], threads) if len(block) == 1 else None
             return None if parts is None else tuple(parts)
         body = self.block(ir.map_exprs(block, lambda expr: self._settled(expr, threads)), threads)
@@ -246,6 +249,10 @@ class _Scoper:
         if self.thread not in expr.vars and expr.vars.isdisjoint(self.formulas):
             return expr
         return simplify(ir.rewrite(expr, rule))
+
+
+def _has_gaps(threads: NDArray[np.int64]) -> bool:
+    return bool(threads[-1] - threads[0] >= len(threads))
 
 
 def _check_collective(block: ir.Block, divergence: Divergence) -> None:

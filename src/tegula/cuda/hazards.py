@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
 from tegula import ir
 from tegula.cuda.groups import Divergence, Group
-from tegula.cuda.tables import can_tabulate, tabulate
+from tegula.cuda.same_thread import Signature, signature
 from tegula.cuda.vectors import in_memory
-from tegula.ir.simplify import linear_form, simplify
-from tegula.layout import FragmentLayout
 
 _READ_ONLY_CALLS = frozenset({"ldmatrix", "wgmma_descriptor", "tma_store"})
 _TO_FROM_CALLS = frozenset({"move", "load_global", "store_global", "cp_async", "stmatrix"})
+_MOST_DETAILED = 64
 _BARRIER_ARGUMENT = {"tma_load": 2, "tma_load_multicast": 2, "cp_async_arrive": 0}
 
 
@@ -138,127 +135,77 @@ class Background:
         return []
 
 
-@dataclass(frozen=True)
-class _Owner:
-    """A rule that tells from an element's indices which thread made the access: equal rules mean the same thread."""
-
-    digits: frozenset[tuple[int, ir.Expr, int]]
-    """Each is an axis, a function of the thread's number, and the factor with which that shows in the index."""
-    offsets: frozenset[tuple[int, ir.Expr, int]]
-    """Terms of the indices, the same for all threads, that must be taken away first."""
-
-
 class Hazards:
     """Decides whether two accesses need a barrier between them."""
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
-        self._owners: dict[tuple[object, ...], _Owner | None] = {}
+        self._signatures: dict[tuple[object, ...], Signature | None] = {}
 
     @cached_property
     def divergence(self) -> Divergence:
         return Divergence(self.kernel)
 
     def between(self, a: Touch, b: Touch) -> bool:
-        if a.group == b.group and (a.sealed or b.sealed or a.group.count == 1):
+        if (a.group == b.group and (a.sealed or b.sealed or a.group.count == 1)) or _ordered_by_hand(a, b):
             return False
-        if a.choreographed and b.choreographed and a.choreographed is not b.choreographed:
-            if a.group != b.group or not isinstance(a.choreographed, ir.Threads):
-                return False
         if _orders_memory(a, b) or _orders_memory(b, a):
             return True
         if a.kind == b.kind == "read":
             return False
         if a.buffer.root is not b.buffer.root:
             return self._share_bytes(a.buffer.root, b.buffer.root)
-        if a.buffer.root.managed or a.buffer.managed or _users_concern(a, b):
+        if a.buffer.root.managed or a.buffer.managed or _users_concern(a, b) or _commute(a, b):
             return False
-        if isinstance(a.stmt, ir.Atomic) and isinstance(b.stmt, ir.Atomic) and a.kind == b.kind == "update":
-            if a.stmt.op == b.stmt.op:
-                return False
         if a.buffer is not b.buffer or a.indices is None or b.indices is None:
             return True
-        if any(
-            i.range.high < j.range.low or j.range.high < i.range.low for i, j in zip(a.indices, b.indices, strict=True)
-        ):
+        ranges = [(i.range, j.range) for i, j in zip(a.indices, b.indices, strict=True)]
+        if any(i.high < j.low or j.high < i.low for i, j in ranges):
             return False
-        owner = self._owner(a)
-        if owner is None or owner != self._owner(b):
+        rule = self._signature(a)
+        if rule is None or rule != self._signature(b):
             return True
-        return any(not term.vars.isdisjoint(a.scope_left | b.scope_left) for _, term, _ in owner.offsets)
+        return any(not term.vars.isdisjoint(a.scope_left | b.scope_left) for _, term, _ in rule.offsets)
 
     def _share_bytes(self, a: ir.Buffer, b: ir.Buffer) -> bool:
         offsets = self.kernel.shared_offsets
-        return (
-            a in offsets and b in offsets and offsets[a] < offsets[b] + b.nbytes and offsets[b] < offsets[a] + a.nbytes
-        )
+        if a not in offsets or b not in offsets:
+            return False
+        return offsets[a] < offsets[b] + b.nbytes and offsets[b] < offsets[a] + a.nbytes
 
-    def _owner(self, touch: Touch) -> _Owner | None:
-        key = touch.indices, touch.loop, touch.group
-        if key not in self._owners:
-            self._owners[key] = self._find_owner(touch)
-        return self._owners[key]
-
-    def _find_owner(self, touch: Touch) -> _Owner | None:
-        assert touch.indices is not None
-        thread, indices, group = self.kernel.thread, touch.indices, touch.group
-        if touch.loop is not None:
-            layout = touch.loop.layout
-            if layout is None or touch.loop.asynchronous or (layout.copy_count > 1 and touch.kind == "read"):
-                return None
-            values = dict(zip(touch.loop.vars, _coordinates(layout, thread - group.first), strict=True))
-            indices = tuple(ir.substitute(index, values) for index in indices)
-        digits, offsets = set(), set()
-        for axis, index in enumerate(indices):
-            if thread in index.vars and (parts := self._separate(simplify(index))):
-                digits |= {(axis, term, factor) for term, factor in parts[0].items()}
-                offsets |= {(axis, term, factor) for term, factor in parts[1].items()}
-        threads = np.arange(group.first, group.stop)
-        if touch.loop is not None and touch.loop.layout is not None:
-            threads = threads[np.asarray(touch.loop.layout.copy_number(threads - group.first)) + threads * 0 == 0]
-        seen = {
-            tuple(row)
-            for row in np.array([threads * 0, *(tabulate(t, {thread: threads}) for _, t, _ in digits)]).T.tolist()
-        }
-        if len(seen) < len(threads):
+    def _signature(self, touch: Touch) -> Signature | None:
+        loop = touch.loop
+        if touch.indices is None or (loop and (loop.asynchronous or loop.layout is None)):
             return None
-        if len(threads) < group.count:  # only first copies write, and the rule says nothing of other threads
-            offsets.add((-1, ir.Const(hash(threads.tobytes()) % (1 << 62), ir.INT64), 0))
-        return _Owner(frozenset(digits), frozenset(offsets | {(-1, ir.Const(group.first), group.count)}))
-
-    def _separate(self, index: ir.Expr) -> tuple[dict[ir.Expr, int], dict[ir.Expr, int]] | None:
-        """The terms of an index that give away digits of the thread's number, and the offsets that hide them."""
-        thread, form = self.kernel.thread, linear_form(index)
-        own = {term: factor for term, factor in form.terms.items() if can_tabulate(term, {thread})}
-        if not own or any(factor < 0 or term.range.low < 0 for term, factor in own.items()):
+        if loop and loop.layout and loop.layout.copy_count > 1 and touch.kind == "read":
             return None
-        top = max(factor * (term.range.high + 1) for term, factor in own.items())
-        rest = {t: f for t, f in form.terms.items() if t not in own and f * t.range.multiple % top}
-        small = {t: f for t, f in rest.items() if f > 0 and t.range.low >= 0 and t.range.high * f < top}
-        offsets = {t: f for t, f in rest.items() if t not in small}
-        if any(term.reads_memory or self.divergence.varies(term) or _is_register(term) for term in offsets):
-            return None
-        for term, factor in own.items():
-            span = factor * (term.range.high + 1)
-            below = sum(t.range.high * f for t, f in (own | small).items() if t is not term and f % span)
-            if top % span or below + form.constant % span >= factor:
-                return None
-        return own, offsets
+        key = touch.indices, loop, touch.group
+        if key not in self._signatures:
+            self._signatures[key] = signature(*key, self.kernel.thread, self.divergence.varies)
+        return self._signatures[key]
 
 
-_REGISTER = "register"
+def summarized(found: list[Touch]) -> list[Touch]:
+    """A short list that clashes with all that a long one does, so that long stretches take linear time."""
+    if len(found) <= _MOST_DETAILED:
+        return found
+    alike: dict[tuple[object, ...], list[Touch]] = {}
+    for t in found:
+        atomic = (t.stmt.op, t.stmt.order, t.loop and t.loop.shape) if isinstance(t.stmt, ir.Atomic) else type(t.stmt)
+        alike.setdefault((t.buffer, t.kind, t.group, t.is_private, t.sealed, t.choreographed, atomic), []).append(t)
+    few = _MOST_DETAILED // 4
+    return [t for same in alike.values() for t in (same if len(same) <= few else [replace(same[0], indices=None)])]
 
 
-def _is_register(term: ir.Expr) -> bool:
-    return any(var.name == _REGISTER for var in term.vars)
+def _ordered_by_hand(a: Touch, b: Touch) -> bool:
+    if a.choreographed is None or b.choreographed is None or a.choreographed is b.choreographed:
+        return False
+    return a.group != b.group or not isinstance(a.choreographed, ir.Threads)
 
 
-def _coordinates(layout: FragmentLayout, thread: ir.Expr) -> Sequence[ir.Expr]:
-    coords = list(replace(layout, registers=()).element(thread, ir.ZERO))
-    for extent, axis, stride in layout.registers:
-        assert axis is not None
-        coords[axis] += ir.index_var(_REGISTER, extent) * stride
-    return coords
+def _commute(a: Touch, b: Touch) -> bool:
+    both = isinstance(a.stmt, ir.Atomic) and isinstance(b.stmt, ir.Atomic) and a.stmt.op == b.stmt.op
+    return both and a.kind == b.kind == "update"
 
 
 def _orders_memory(atomic: Touch, other: Touch) -> bool:

@@ -67,7 +67,7 @@ class Use:
         moved = np.zeros((len(strides) + 1, len(self.indices)), np.int64)
         for own, index in self.known.items():
             moved[:, own] = tabulate(index, values)
-        return moved[1:] - moved[0]
+        return np.subtract(moved[1:], moved[:1])
 
 
 def prime_digits(digits: Iterable[Digit]) -> list[Digit]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tegula import ir
@@ -48,6 +49,20 @@ def runs_along(access: ir.Access, var: ir.Var, context: Context) -> bool:
 
 def _is_one(factor: ir.Expr, context: Context) -> bool:
     return factor.vars.isdisjoint(context.unspecialized) and context.assume(ir.equal(factor, 1))
+
+
+def repeats(exprs: Sequence[ir.Expr], var: ir.Var, most: int) -> tuple[int, ir.Var, list[ir.Expr]] | None:
+    """If expressions stay the same for runs of trips, as the index of a packed element does: the longest such run
+    that divides `most`, a variable that counts the runs, and the expressions in terms of that."""
+    divides = (node for node in ir.nodes(*exprs) if isinstance(node, ir.Apply) and node.op == "floordiv")
+    count = most & -most if any(var in node.vars for node in divides) else 1
+    while count > 1:
+        runs, lane = ir.index_var(var.name, var.range.high // count + 1), ir.index_var("lane", count)
+        coarse = [simplify(ir.substitute(expr, {var: runs * count + lane})) for expr in exprs]
+        if not any(lane in expr.vars for expr in coarse):
+            return count, runs, coarse
+        count //= 2
+    return None
 
 
 def widest_run(access: ir.Access, guard: ir.Expr, var: ir.Var, most: int, context: Context) -> Run | None:

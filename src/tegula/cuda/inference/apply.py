@@ -79,9 +79,9 @@ class _Plan:
                 writers[buffer].append(site)
         for buffer, (site, *others) in writers.items():
             alone = not others and len(site.uses) == 1 and ir.effects(site.stmt).writes == {buffer}
-            if alone and isinstance(site.stmt, ir.Parallel):
-                if all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in ir.walk(site.stmt.body)):
-                    self.makers[buffer] = site
+            body = ir.walk(site.stmt.body) if isinstance(site.stmt, ir.Parallel) else [site.stmt]
+            if alone and not site.is_thread_level and all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in body):
+                self.makers[buffer] = site
 
     def serve(self, site: Site) -> list[ir.Stmt]:
         stmt, layout = site.stmt, site.layout

@@ -92,7 +92,7 @@ class _Solver:
         anchored = list(dict.fromkeys(self.guesses(site, [use for use in laid if _is_whole(use, site)])))
         if anchored:
             return anchored[0] if len(anchored) == 1 else min(anchored, key=cost)
-        default = coalesced(site.shape, site.group.count, self.wishes_around(site))
+        default = coalesced(site.shape, site.group.count, *self.wishes_around(site))
         if not cost(default):
             return default
         guesses = self.guesses(site, [use for use in laid if self.layouts[use.fragment].copy_count > 1 or use.serial])
@@ -105,15 +105,18 @@ class _Solver:
             if (guess := preimage(held, use)) and serves(guess, held, use):
                 yield guess
 
-    def wishes_around(self, seed: Site) -> list[Wish]:
-        """The wishes of all the loops that will inherit the seed's layout, in terms of the seed's axes."""
+    def wishes_around(self, seed: Site) -> tuple[list[Wish], set[int]]:
+        """The wishes of all that will inherit the seed's layout, and the axes that they combine, in its terms."""
         wishes: list[Wish] = []
+        combined: set[int] = set()
         axes_of = {seed: {axis: axis for axis in range(len(seed.shape))}}
         pending, seen = [seed], set[ir.Buffer]()
         for site in pending:
             axes = axes_of[site]
             if isinstance(site.stmt, ir.Parallel):
                 wishes += [replace(w, axis=axes[w.axis]) for w in wishes_of(site.stmt, self.context) if w.axis in axes]
+            elif isinstance(site.stmt, ir.Reduce | ir.Scan) and site.stmt.axis in axes:
+                combined.add(axes[site.stmt.axis])
             for use in site.uses:
                 if use.axes is None or use.free_axes or use.fragment in seen:
                     continue
@@ -124,4 +127,4 @@ class _Solver:
                     if neighbour not in axes_of and other.axes is not None and not other.free_axes:
                         axes_of[neighbour] = {own: seed_axes[held] for own, held in other.axes.items()}
                         pending.append(neighbour)
-        return wishes
+        return wishes, combined

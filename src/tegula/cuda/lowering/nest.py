@@ -51,6 +51,18 @@ class Nest:
         )
         return replace(self, digits=tuple(digit for digit in digits if digit.extent > 1))
 
+    def coarsened(self, var: ir.Var, count: int, runs: ir.Var) -> Nest:
+        """One trip for each run of so many along a variable, with another variable that counts the runs."""
+        axis, starts = self.vars.index(var), self.in_steps_of(var, count)
+
+        def scaled(digits: Sequence[Digit]) -> tuple[Digit, ...]:
+            return tuple(d._replace(stride=d.stride // count) if d.axis == axis else d for d in digits)
+
+        shape = tuple(-(-n // count) if place == axis else n for place, n in enumerate(self.layout.shape))
+        layout = FragmentLayout(shape, scaled(self.layout.threads), ())
+        coords = tuple(runs if own is var else own for own in self.vars)
+        return Nest(self.frame, coords, layout, self.origin | {runs: self.origin[var] // count}, scaled(starts.digits))
+
     def temporary(self, name: str, dtype: ir.DType) -> ir.Address:
         """A register for each trip, in the order of the digits."""
         varying = {self.var_of(digit) for digit in self.digits}

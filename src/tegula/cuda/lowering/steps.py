@@ -13,7 +13,7 @@ from tegula import ir
 from tegula.cuda.frame import layout_of
 from tegula.cuda.lowering.nest import Nest
 from tegula.cuda.lowering.wide import Kind, Matrices, Step, Wide, matrices_for
-from tegula.cuda.vectors import Run, in_memory, run_of, runs_along, widest_run
+from tegula.cuda.vectors import Run, in_memory, repeats, run_of, runs_along, widest_run
 from tegula.ir.simplify import simplify
 from tegula.passes.bounds import in_bounds
 from tegula.passes.facts import Facts
@@ -47,7 +47,8 @@ class Cutter:
         self.steps: list[Step] = []
         self.context = self.nest.frame.context
         self._values: dict[ir.Var, ir.Expr] = {}
-        self._fetched: dict[tuple[ir.Expr, ...], ir.Expr] = {}
+        self._fetched: dict[tuple[ir.Expr | None, ...], ir.Expr] = {}
+        self._goes_to_memory: dict[ir.Expr, bool] = {}
 
     def cut(self, block: ir.Block, guard: ir.Expr) -> None:
         for stmt in block:
@@ -95,9 +96,13 @@ class Cutter:
             not value.dtype.is_float or isinstance(value, ir.Load) or is_pair_conversion(value)
         ):
             return value
-        place = self.nest.temporary(name, value.dtype)
-        self._assign(place, value, guard)
-        return place.load
+        return self._computed(self.nest.temporary(name, value.dtype), value, guard)
+
+    def _computed(self, temporary: ir.Address, value: ir.Expr, guard: ir.Expr) -> ir.Load:
+        """Arithmetic on registers is harmless where the guard fails, and is faster without branches."""
+        loads = (node for node in ir.nodes(value, skip=lambda n: not n.reads_memory) if isinstance(node, ir.Load))
+        self._assign(temporary, value, guard if any(load.buffer.scope is ir.Scope.LOCAL for load in loads) else ir.TRUE)
+        return temporary.load
 
     def _assign(self, target: ir.Address, value: ir.Expr, guard: ir.Expr) -> None:
         """Set a register."""
@@ -136,12 +141,15 @@ class Cutter:
 
     def _with_loads_fetched(self, root: ir.Expr, guard: ir.Expr) -> ir.Expr:
         """The expression over registers, to which earlier steps bring what it reads from memory."""
+        for node in ir.nodes(root, skip=self._goes_to_memory.__contains__):
+            own = isinstance(node, ir.Load) and in_memory(node)
+            self._goes_to_memory[node] = own or any(self._goes_to_memory[arg] for arg in node.args)
         done: dict[ir.Expr, ir.Expr] = {}
         pending = [root]
         while pending:
             node = pending[-1]
             operands = node.args[:1] if _is_select(node) else node.args
-            if node in done or not node.reads_memory:
+            if node in done or not self._goes_to_memory[node]:
                 done.setdefault(pending.pop(), node)
             elif missing := [operand for operand in operands if operand not in done]:
                 pending += reversed(missing)
@@ -161,29 +169,50 @@ class Cutter:
 
     def _fetch(self, load: ir.Load, guard: ir.Expr, mask: ir.Expr = ir.TRUE, other: ir.Expr | None = None) -> ir.Expr:
         """Add a step that gives `select(mask, load, other)`, as early as it may come."""
-        key = (load, guard, mask, load if other is None else other)
-        if key in self._fetched:
-            return self._fetched[key]
-        padding = {self.inside[var] for var in self.inside if not any(var in part.vars for part in key[::2])}
-        own = ir.all_of(part for part in ir.conjuncts(guard) if part not in padding)
-        guard = own if all(var not in own.vars or self.inside[var] not in padding for var in self.inside) else guard
-        nest = self.nest.mentioning([load, guard, mask, key[-1]])
-        bounds = self._bounds(load, guard & mask)
-        fill = other
-        if bounds is not ir.TRUE:
-            outside = ir.Const(0, load.dtype) if load.buffer.fill is None else load.buffer.fill
-            fill = outside if other is None else simplify(ir.select(mask, outside, other))
-        wanted = guard & mask & bounds
+        key = (load, guard, mask, other)
+        if key not in self._fetched:
+            bounds = self._bounds(load, guard & mask)
+            if bounds is not ir.TRUE:
+                outside = ir.Const(0, load.dtype) if load.buffer.fill is None else load.buffer.fill
+                other = outside if other is None else simplify(ir.select(mask, outside, other))
+            parts = [load, self._without_idle_padding(guard & mask & bounds, load), *([] if other is None else [other])]
+            self._fetched[key] = self._fetch_distinct(self.nest.mentioning(parts), parts)
+        return self._fetched[key]
+
+    def _without_idle_padding(self, guard: ir.Expr, load: ir.Load) -> ir.Expr:
+        """Padding along an axis that a load does not follow is no reason to skip it."""
+        parts = dict.fromkeys(ir.conjuncts(guard))
+        for var, inside in self.inside.items():
+            if not any(var in part.vars for part in (load, *parts) if part is not inside):
+                parts.pop(inside, None)
+        return ir.all_of(parts)
+
+    def _fetch_distinct(self, nest: Nest, parts: list[ir.Expr]) -> ir.Expr:
+        """For a load, its guard and perhaps its fill. Neighbouring trips that read one element share a register."""
+        for var in nest.vars:
+            if found := repeats(parts, var, nest.run_along(var)):
+                count, runs, coarse = found
+                return ir.substitute(
+                    self._fetch_distinct(nest.coarsened(var, count, runs), coarse), {runs: var // count}
+                )
+        load, wanted, *fill = parts
+        assert isinstance(load, ir.Load)
         wide, nest = self._widened("load", load, wanted, nest)
         place = nest.temporary(f"{load.buffer.name}_part", load.dtype)
-        step = Step(nest, wanted, (ir.Store(place, load, loc=nest.frame.b.loc),), wide, fill, stands_alone=True)
+        step = Step(
+            nest,
+            wanted,
+            (ir.Store(place, load, loc=nest.frame.b.loc),),
+            wide,
+            fill[0] if fill else None,
+            stands_alone=True,
+        )
         position = len(self.steps)
         while position and self._may_pass(step, self.steps[position - 1]):
             position -= 1
         while position < len(self.steps) and self.steps[position].stands_alone:
             position += 1
         self.steps.insert(position, step)
-        self._fetched[key] = place.load
         return place.load
 
     def _widened(
@@ -227,8 +256,7 @@ class Cutter:
         place = nest.temporary(f"{buffer.name}_part", buffer.dtype)
         if isinstance(value, ir.Load) and value.args == place.args and value.buffer.layout == place.buffer.layout:
             return value
-        self._assign(place, value, guard)
-        return place.load
+        return self._computed(place, value, guard)
 
     def _copy_async(self, stmt: ir.Store, guard: ir.Expr) -> bool:
         mask, load = ir.as_expr(True), stmt.value
@@ -246,7 +274,10 @@ class Cutter:
         to, source = self._run(stmt.target, guard, self.nest), self._run(load, valid, self.nest)
         if to and source and to.var is source.var and to.width != source.width:
             width = min(to.width, source.width)
-            to, source = (run_of(*side, to.var, width, self.context) for side in ((stmt.target, guard), (load, valid)))
+            to, source = (
+                run_of(stmt.target, guard, to.var, width, self.context),
+                run_of(load, valid, to.var, width, self.context),
+            )
         if to and source and to.var is source.var:
             run, valid = replace(to, provided=to.provided & source.provided), source.guard
         else:

@@ -1,0 +1,52 @@
+"""Looking at what the CUDA back end makes of a kernel, with no compiler and no GPU."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from tegula import cuda, ir, passes
+from tegula.compiler import host_vars
+from tegula.ir.verify import verify
+from tegula.passes.context import Context
+from tegula.targets import SM_90
+
+
+@dataclass
+class Lowered:
+    kernel: ir.Kernel
+    context: Context
+
+    def calls(self, name):
+        return [stmt for stmt in ir.walk(self.kernel.body) if isinstance(stmt, ir.Call) and stmt.name == name]
+
+    @property
+    def barriers(self):
+        return len(self.calls("sync_threads"))
+
+    @property
+    def vector_bytes(self):
+        """For each tensor or shared buffer, the sizes of its wide accesses."""
+        found = {}
+        for call in self.calls("move"):
+            for place in call.args:
+                if place.buffer.scope is not ir.Scope.LOCAL:
+                    found.setdefault(place.buffer.name, set()).update(call.params)
+        return found
+
+    @property
+    def remarks(self):
+        return "\n".join(remark.text for remark in self.context.remarks)
+
+
+@pytest.fixture
+def lower():
+    """Lowers a TileLang function, with the hopeful answer to every guard."""
+
+    def run(function, gpu=SM_90):
+        program = function.program
+        context = Context(launch_vars=frozenset(host_vars(program)))
+        kernel = cuda.lower(passes.optimize(program.kernels[0], context), gpu, context)
+        verify(kernel)
+        return Lowered(kernel, context)
+
+    return run
