@@ -61,8 +61,8 @@ def call_emulator(script: Script, kernel: CompiledKernel, grid: Sequence[str], t
 
     def launch(grid: Any, maps: Sequence[Any], values: Sequence[ir.Number], given: Sequence[Any]) -> None:
         described = [
-            emulator.TensorMapValue(each.dtype, *fields, each.box, each.swizzle)
-            for each, fields in zip(kernel.tensor_maps, maps, strict=True)
+            emulator.TensorMapValue(each.dtype, address, shape, strides, each.box, each.swizzle)
+            for each, (address, shape, strides) in zip(kernel.tensor_maps, maps, strict=True)
         ]
         spans = [(name, *span(tensor)) for name, tensor in zip(names, given, strict=True)]
         sizes = kernel.threads, kernel.shared_bytes, kernel.cluster, kernel.cooperative
