@@ -175,7 +175,8 @@ def vectorized_if_independent(loop: ir.Stmt) -> ir.Stmt:
 
     def moves_with_the_loop(index: ir.Expr) -> bool:
         terms = linear_form(simplify(index)).terms
-        return loop.var in terms and all(term is loop.var or loop.var not in term.vars for term in terms)
+        moving = [term for term in terms if loop.var in term.vars]
+        return len(moving) == 1 and (moving[0] is loop.var or moving[0] is ir.cast(loop.var, ir.INT64))
 
     own = all(len(seen) == 1 and any(map(moves_with_the_loop, next(iter(seen))[1])) for seen in places.values())
     return replace(loop, vectorize=True) if own else replace(loop, unroll=True if _is_short(loop) else None)
