@@ -203,14 +203,18 @@ class _TileLang(_Writer):
             for x, t in self.tensors.items()
         )
         launch = f"with T.Kernel(*{self.program.grid}, threads={self.program.threads}) as (px, py):"
-        with self.under(f"def kernel({parameters}, n: T.int32):"), self.under(launch):
+        with self.under(f"def kernel({parameters}, n: T.int32, zero: T.int32):"), self.under(launch):
             for name, (dtype, axes) in VARIABLES.items():
                 self.line(f"{name} = T.alloc_fragment({self.shape(axes)}, {dtype!r})")
                 self.line(f"T.fill({name}, 1)")
             self.block(self.program.body)
         with self.under("def launch(inputs, outputs):"):
-            self.line(f"tilelang.compile(kernel)(*inputs, *outputs, {self.program.n})")
+            self.line(f"tilelang.compile(kernel)(*inputs, *outputs, {self.program.n}, 0)")
         return "\n".join([*self.lines, ""])
+
+    def start(self, index):
+        # An index that is known to be negative counts from the end, so its sign must be left to run time.
+        return super().start(index) + " + zero" * (index.shift < 0 or index.step < 0)
 
     def leaf(self, name, axes):
         return f"{name}[{', '.join(VARIABLES[name][1])}]" if name in VARIABLES else name

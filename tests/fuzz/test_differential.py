@@ -80,6 +80,7 @@ def test_a_random_program_agrees_with_numpy(language, seed, device, tmp_path):
             found = fault(program, device, tmp_path)
         except Unsuitable:
             continue
-        assert not found, shrunk(program, found, lambda simpler: fault(simpler, device, tmp_path))
+        if found:
+            pytest.fail(shrunk(program, found, lambda simpler: fault(simpler, device, tmp_path)), pytrace=False)
         return
     pytest.fail("no suitable program came of this seed")

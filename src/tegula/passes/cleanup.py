@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from tegula import ir
 from tegula.ir.simplify import proves, simplify
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
 
+_LONGEST_FORMULA = 160
 _Values = ChainMap[ir.Expr, ir.Expr]
 """What stands for a variable, or for the load of a local scalar. An entry for itself hides an outer one."""
 
@@ -67,14 +69,14 @@ class _Propagation:
         match stmt:
             case ir.Let(var, value):
                 # The binding stays while a buffer's shape or address mentions it.
-                values[var] = value if not value.reads_memory and not _knows_more(var, value) else var
+                values[var] = value if _travels(value) and not _knows_more(var, value) else var
                 yield stmt
             case ir.Store(target, value) if target.buffer in self._stores:
-                if value.reads_memory and self._stores[target.buffer] == 1:
+                if not _travels(value) and self._stores[target.buffer] == 1:
                     name = ir.Var(target.buffer.name, value.dtype, value.range)
                     yield ir.Let(name, value, loc=stmt.loc)
                     stmt = replace(stmt, value=name)
-                values[_scalar(target.buffer)] = _scalar(target.buffer) if stmt.value.reads_memory else stmt.value
+                values[_scalar(target.buffer)] = stmt.value if _travels(stmt.value) else _scalar(target.buffer)
                 yield stmt
             case ir.If(ir.Const(taken), then, otherwise):
                 yield from self.block(with_new_bindings(then if taken else otherwise), values)
@@ -94,6 +96,15 @@ class _Propagation:
     def _forget(self, stmt: ir.Stmt, values: _Values) -> None:
         if self._stores:
             values.update({_scalar(b): _scalar(b) for b in ir.effects(stmt).writes if b in self._stores})
+
+
+def is_short(value: ir.Expr) -> bool:
+    """Whether a formula may be put inside another. Cutting longer ones keeps every pass linear."""
+    return next(islice(ir.nodes(value), _LONGEST_FORMULA, None), None) is None
+
+
+def _travels(value: ir.Expr) -> bool:
+    return not value.reads_memory and is_short(value)
 
 
 def _scalar(buffer: ir.Buffer) -> ir.Load:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from tegula import ir
+from tegula.passes.cleanup import is_short
 from tegula.passes.tiles import movable_tiles, only_store, step_effects, steps, sweeps_once
-
-_LARGEST_FORMULA = 256
-"""In nodes. A longer chain is cut into pieces, which keeps this pass and the C compiler linear."""
 
 
 @dataclass(frozen=True)
@@ -51,15 +48,11 @@ def fuse_elementwise(kernel: ir.Kernel) -> ir.Kernel:
             effect = ir.effects(stmt)
             written.update(dict.fromkeys(effect.writes, place))
             store = only_store(stmt)
-            if store and store.target.buffer in single and effect.reads <= tiles and _is_short(store.value):
+            if store and store.target.buffer in single and effect.reads <= tiles and is_short(store.value):
                 formulas[store.target.buffer] = _Formula(place, store, effect.reads)
         return list(done.values())
 
     return replace(kernel, body=tuple(fuse(kernel.body)))
-
-
-def _is_short(value: ir.Expr) -> bool:
-    return next(islice(ir.nodes(value), _LARGEST_FORMULA, None), None) is None
 
 
 def _inline(formula: _Formula, reader: ir.Parallel) -> ir.Parallel | None:

@@ -16,6 +16,8 @@ from tegula.passes.context import Context
 from tegula.passes.tiles import coordinates, region_at
 from tegula.passes.views import NotARegion, fit_region
 
+_MOST_GUARDS = 256
+
 
 def recover_regions(kernel: ir.Kernel, context: Context, everywhere: bool = False) -> ir.Kernel:
     """Recover the tiles of two or more axes in a kernel with a matrix product, or with `everywhere`, all tiles."""
@@ -101,6 +103,8 @@ def _global_region(
         raise NotARegion("its elements are volatile, or smaller than a byte")
     if mask is ir.TRUE and ir.UNBOUNDED not in access.buffer.shape and (region := region_at(access, tile)):
         return region
+    if len(arithmetic.context.guards) > _MOST_GUARDS:
+        raise NotARegion("the kernel has too many different accesses to check at each launch")
     return fit_region(access, simplify(mask & in_bounds(access)), fill, coordinates(tile), arithmetic)
 
 
