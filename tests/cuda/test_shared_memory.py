@@ -1,0 +1,139 @@
+"""Shared memory is reused where lifetimes allow, and barriers stand only where threads exchange data."""
+
+import pytest
+import torch
+
+import tegula.tilelang as tilelang
+import tegula.tilelang.language as T
+from tegula.errors import ResourceError
+
+pytestmark = pytest.mark.targets("emulator", "cuda")
+
+
+def neighbours(shift, trips):
+    @T.prim_func
+    def kernel(x: T.Tensor((128,), "int32"), y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            board = T.alloc_shared((128,), "int32")
+            value = T.alloc_var("int32")
+            value = x[tx]
+            for _ in T.serial(trips):
+                board[tx] = value
+                value = value + board[(tx + shift) % 128]
+            y[tx] = value
+
+    return kernel
+
+
+@pytest.mark.parametrize(("shift", "trips", "barriers"), [(0, 3, 0), (1, 1, 1), (1, 3, 2)])
+def test_thread_level_code_gets_the_barriers_that_it_needs(shift, trips, barriers, lower, device):
+    function = neighbours(shift, trips)
+    assert lower(function).barriers == barriers
+    x = expected = torch.arange(128, dtype=torch.int32, device=device)
+    for _ in range(trips):
+        expected = expected + expected.roll(-shift)
+    assert torch.equal(tilelang.compile(function, out_idx=[1])(x), expected)
+
+
+def test_a_barrier_for_what_precedes_a_loop_stays_outside_it(lower):
+    @T.prim_func
+    def kernel(x: T.Tensor((128,), "int32"), y: T.Tensor((64, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            table = T.alloc_shared((128,), "int32")
+            T.copy(x, table)
+            for k in T.serial(64):
+                for i in T.Parallel(128):
+                    y[k, i] = table[(i + k) % 128]
+
+    lowered = lower(kernel)
+    assert lowered.barriers == 1
+    assert lowered.calls("sync_threads")[0] in lowered.kernel.body
+
+
+def test_a_continue_does_not_skip_the_barrier_between_trips(device):
+    @T.prim_func
+    def kernel(x: T.Tensor((6, 128), "int32"), y: T.Tensor((6, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            row = T.alloc_shared((128,), "int32")
+            for k in T.serial(6):
+                T.copy(x[k, :], row)
+                for i in T.Parallel(128):
+                    y[k, i] = row[127 - i]
+                if k % 2 == 0:
+                    continue
+                T.sync_threads()
+
+    x = torch.arange(6 * 128, dtype=torch.int32, device=device).reshape(6, 128)
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), x.flip(1))
+
+
+def test_a_tensor_that_is_read_and_then_overwritten_gets_a_barrier(lower, device):
+    @T.prim_func
+    def kernel(z: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            first = T.alloc_fragment((64,), "float32")
+            T.copy(z[0, :], first)
+            for i, j in T.Parallel(64, 64):
+                z[i, j] = first[j] + i
+
+    assert lower(kernel).barriers == 1
+    z = torch.randn(64, 64, device=device)
+    expected = z[0] + torch.arange(64, device=device)[:, None]
+    tilelang.compile(kernel)(z)
+    assert torch.equal(z, expected)
+
+
+def test_softmax_takes_one_barrier_for_each_reduction(lower):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 4096), "bfloat16")):
+        with T.Kernel(8, threads=256) as row:
+            values = T.alloc_fragment((4096,), "float32")
+            peak = T.alloc_fragment((1,), "float32")
+            mass = T.alloc_fragment((1,), "float32")
+            T.copy(x[row, :], values)
+            T.reduce_max(values, peak, dim=0)
+            for j in T.Parallel(4096):
+                values[j] = T.exp(values[j] - peak[0])
+            T.reduce_sum(values, mass, dim=0)
+            for j in T.Parallel(4096):
+                x[row, j] = values[j] / mass[0]
+
+    lowered = lower(kernel)
+    assert lowered.barriers == 2
+    assert lowered.vector_bytes == {"x": {16}}
+    assert len(lowered.calls("convert_pair")) == 1
+
+
+def two_stages(size, overlapping):
+    @T.prim_func
+    def kernel(x: T.Tensor((size,), "float32"), y: T.Tensor((size,), "float32"), z: T.Tensor((size,), "float32")):
+        with T.Kernel(1, threads=128):
+            first = T.alloc_shared((size,), "float32")
+            second = T.alloc_shared((size,), "float32")
+            T.copy(x, first)
+            for i in T.Parallel(size):
+                y[i] = first[size - 1 - i]
+            for i in T.Parallel(size):
+                second[i] = x[i] * 2
+            for i in T.Parallel(size):
+                z[i] = second[size - 1 - i] + (first[i] if overlapping else 0)
+
+    return kernel
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+def test_a_dead_buffer_gives_up_its_bytes(overlapping, lower, device):
+    function = two_stages(1024, overlapping)
+    assert lower(function).kernel.shared_bytes == 4096 * (1 + overlapping)
+    x = torch.randn(1024, device=device)
+    y, z = tilelang.compile(function, out_idx=[1, 2])(x)
+    assert torch.equal(y, x.flip(0))
+    assert torch.equal(z, x.flip(0) * 2 + x * overlapping)
+
+
+def test_too_much_shared_memory_is_refused_with_a_table(lower):
+    with pytest.raises(ResourceError, match="needs 262144 bytes of shared memory") as refusal:
+        lower(two_stages(32768, overlapping=True))
+    assert "second  float32  32768  131072" in str(refusal.value)
+    assert "T.alloc_shared" in str(refusal.value)

@@ -1,0 +1,153 @@
+"""Loops use wide accesses where contiguity, alignment and masks allow them, and are right where they do not."""
+
+import pytest
+import torch
+
+import tegula.tilelang as tilelang
+import tegula.tilelang.language as T
+import tegula.triton as triton
+import tegula.triton.language as tl
+
+pytestmark = pytest.mark.targets("emulator", "cuda")
+
+
+def doubled(offset=0, step=1, dtype="float16"):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(x: T.Tensor((n,), dtype), y: T.Tensor((n,), dtype)):
+        with T.Kernel(T.ceildiv(n, 1024), threads=128) as block:
+            for i in T.Parallel(1024):
+                y[block * 1024 + i] = x[(block * 1024 + i) * step + offset] * 2
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("offset", "step", "expected"),
+    [(0, 1, {"x": {16}, "y": {16}}), (2, 1, {"x": {4}, "y": {16}}), (1, 1, {"y": {16}}), (0, 2, {"y": {16}})],
+)
+def test_each_access_is_as_wide_as_its_own_addresses_allow(offset, step, expected, lower):
+    assert lower(doubled(offset, step)).vector_bytes == expected
+
+
+@pytest.mark.parametrize(("size", "start"), [(2048, 0), (1027, 0), (1500, 1)])
+def test_ragged_and_misaligned_tensors_are_right(size, start, device):
+    x = torch.randn(size + 1, device=device).half()[start:][:size]
+    y = torch.full((size + 8,), 7.0, device=device).half()
+    tilelang.compile(doubled(offset=8))(x, y[:size])
+    assert torch.equal(y[: size - 8], x[8:] * 2)
+    assert y[size - 8 :].tolist() == [0] * 8 + [7] * 8
+
+
+def test_a_transposition_is_wide_on_both_sides(lower, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((64, 128), "float32"), y: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(64, 128):
+                y[j, i] = x[i, j]
+
+    assert lower(kernel).vector_bytes == {"x": {16}, "y": {16}}
+    x = torch.randn(64, 128, device=device)
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), x.T)
+
+
+def test_packed_elements_are_loaded_once_and_wide(lower, device):
+    @T.prim_func
+    def kernel(packed: T.Tensor((32, 64), "uint8"), y: T.Tensor((32, 128), "float16")):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(32, 128):
+                y[i, j] = T.cast((packed[i, j // 2] >> (j % 2 * 4)) & 15, "float16")
+
+    assert lower(kernel).vector_bytes == {"packed": {8}, "y": {16}}
+    packed = torch.randint(0, 256, (32, 64), dtype=torch.uint8, device=device)
+    expected = torch.stack([packed & 15, packed >> 4], -1).reshape(32, 128).half()
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(packed), expected)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_four_bit_stores_keep_their_neighbours(transposed, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 16), "int32"), y: T.Tensor((16, 16), "int4")):
+        with T.Kernel(1, threads=256):
+            for i, j in T.Parallel(16, 16):
+                y[i, (j * 5) % 16 if transposed else j] = T.cast(x[i, j], "int4")
+
+    x = torch.randint(-8, 8, (16, 16), dtype=torch.int32, device=device)
+    y = torch.full((16, 8), 0x55, dtype=torch.uint8, device=device)
+    tilelang.compile(kernel)(x, y)
+    placed = x[:, torch.arange(16) * 13 % 16] if transposed else x
+    assert torch.equal(y.int(), placed[:, ::2] & 15 | (placed[:, 1::2] & 15) << 4)
+
+
+def test_a_vectorized_loop_is_one_access(lower, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((1022,), "float32"), y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=256):
+            tx = T.get_thread_binding()
+            own = T.alloc_local((4,), "float32")
+            for j in T.vectorized(4):
+                own[j] = x[tx * 4 + j]
+            y[tx] = own[0] + own[3]
+
+    assert lower(kernel).vector_bytes == {"x": {16}}
+    x = torch.randn(1022, device=device)
+    padded = torch.nn.functional.pad(x, (0, 2))
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), padded[::4] + padded[3::4])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_accumulator_meets_shared_memory_in_whole_matrices(transposed, lower, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 64), "float16"), y: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            out = T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.copy(a, tile)
+            T.gemm(tile, tile, total, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                out[(j, i) if transposed else (i, j)] = total[i, j] + tile[(j, i) if transposed else (i, j)]
+            for i, j in T.Parallel(64, 64):
+                y[i, j] = out[63 - i, j]
+
+    lowered = lower(kernel)
+    assert [call.params for name in ("ldmatrix", "stmatrix") for call in lowered.calls(name)] == [(4, transposed)] * 2
+    a = torch.randint(-2, 3, (64, 64), device=device).half()
+    product = a.float() @ a.float()
+    expected = ((product.T if transposed else product) + a).flip(0).half()
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(a), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_atomic_additions_go_in_vectors(dtype, lower, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((3, 1002), dtype), y: T.Tensor((1002,), dtype)):
+        with T.Kernel(3, threads=128) as row:
+            for i in T.Parallel(1024):
+                T.atomic_add(y[i], x[row, i])
+
+    assert [call.params for call in lower(kernel).calls("reduce_add")] == [(4 if dtype == "float32" else 2,)]
+    x = torch.randint(-9, 9, (3, 1002), device=device).to(getattr(torch, dtype))
+    y = torch.zeros_like(x[0])
+    tilelang.compile(kernel)(x, y)
+    assert torch.equal(y, x.sum(0))
+
+
+@triton.jit
+def wrapped_rows(table, keys, out, shift, width, BLOCK: tl.constexpr):
+    rows = tl.load(keys + tl.arange(0, 16))
+    columns = (shift + tl.arange(0, BLOCK)) % width
+    values = tl.load(table + width + rows[:, None] * width + columns[None, :], mask=rows[:, None] >= 0, other=-1.0)
+    tl.store(out + tl.arange(0, 16)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], values)
+
+
+@pytest.mark.parametrize(("shift", "width"), [(16, 48), (-64, 48), (16, 50)])
+def test_a_gather_of_wrapping_rows(shift, width, device):
+    table = torch.randn(21, width, device=device)
+    keys = torch.randint(-2, 20, (16,), dtype=torch.int32, device=device)
+    out = torch.empty(16, 64, device=device)
+    compiled = wrapped_rows[(1,)](table, keys, out, shift, width, 64)
+    places = width + keys[:, None] * width + torch.fmod(shift + torch.arange(64, device=device), width)
+    assert torch.equal(out, torch.where(keys[:, None] >= 0, table.flatten()[places], -1.0))
+    assert (compiled.asm["ptx"].count("ld.global.v4") > 1) == (width % 4 == 0)
