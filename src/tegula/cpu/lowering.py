@@ -18,7 +18,7 @@ from tegula.targets import Cpu
 
 def needs_threads(kernel: ir.Kernel) -> bool:
     """Whether a block's threads do different things, so that one thread cannot stand for them all."""
-    if kernel.thread in ir.free_vars(kernel.body):
+    if kernel.cooperative or kernel.thread in ir.free_vars(kernel.body):
         return True
     return any(map(_is_thread_level, ir.walk(kernel.body))) or (kernel.threads > 1 and _counts_threads(kernel.body))
 
@@ -45,9 +45,8 @@ def _only_waits(stmt: ir.Stmt) -> bool:
 def lower(kernel: ir.Kernel, cpu: Cpu, context: Context) -> ir.Kernel:
     """The kernel as thread-level IR for a block of one thread. It must not be one that `needs_threads`."""
     body = ir.transform(kernel.body, lambda stmt: () if _only_waits(stmt) else stmt)
-    body = lower_copies(body)  # before products, which change the type and the row length of their operands
-    body = lower_products(body, cpu, context)
-    body = lower_combining(body, cpu)
+    body = lower_combining(lower_copies(body), cpu)
+    body = lower_products(body, cpu, context)  # last, since it changes the type and the row length of its operands
     kernel = clean(replace(kernel, body=body, threads=1))
     kernel = clean(replace(kernel, body=fuse(kernel.body, context)))  # drops the tiles that fusion left unread
     kernel = clean(prefetch(kernel)) if context.options.pipeline else kernel

@@ -55,11 +55,7 @@ def _keep_packed(block: ir.Block) -> ir.Block:
     if not products:
         return block
     fixed_form = pinned_buffers(block)
-    for stmt in ir.walk(block):
-        if isinstance(stmt, ir.Reduce | ir.Scan):
-            fixed_form.update(stmt.sources, stmt.results)
-        elif isinstance(stmt, ir.Atomic):
-            fixed_form.add(stmt.target.buffer.root)
+    fixed_form.update(stmt.target.buffer.root for stmt in ir.walk(block) if isinstance(stmt, ir.Atomic))
     types: dict[ir.Buffer, ir.DType] = {}
     for stmt in products:
         wide = _sum_type(stmt)
@@ -69,7 +65,7 @@ def _keep_packed(block: ir.Block) -> ir.Block:
     packed = {
         buffer: ir.allocate(buffer.name, dtype, _padded(buffer.extents, dtype), buffer.scope, buffer.loc)
         for buffer, dtype in types.items()
-        if buffer.root not in fixed_form
+        if buffer.root not in fixed_form and not buffer.linear
     }
 
     def moved(node: ir.Expr) -> ir.Expr:
@@ -131,9 +127,7 @@ def _product(build: ir.Builder, stmt: ir.Matmul, cpu: Cpu, context: Context) -> 
 
 
 def _cut(extent: int, most: int) -> list[tuple[int, int, int]]:
-    """Runs (size, start, count) of blocks that cover an extent: one size if a large one divides it, else two."""
-    if size := next((size for size in range(most, (2 * most - 1) // 3, -1) if extent % size == 0), 0):
-        return [(size, 0, extent // size)]
+    """Runs (size, start, count) of as few blocks as will cover an extent, in at most two sizes."""
     blocks = -(-extent // most)
     size, larger = divmod(extent, blocks)
     return [run for run in ((size + 1, 0, larger), (size, larger * (size + 1), blocks - larger)) if run[2]]

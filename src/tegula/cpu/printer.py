@@ -14,6 +14,7 @@ from tegula.cpu.costs import CACHE_LINE, work
 from tegula.passes.context import Options
 from tegula.toolchain import host
 
+MOST_WORK = 1 << 40
 SMALL_BYTES = 512
 """A buffer up to this size goes on the stack, from where the C compiler can move it to registers."""
 STACK_BYTES = 16 << 10
@@ -29,6 +30,22 @@ def source(kernel: ir.Kernel, line_directives: bool = True) -> str:
     printer = _CpuPrinter(kernel, line_directives)
     printer.function()
     return _LIBRARY.text_for(printer.text()) + printer.text()
+
+
+def _effort(kernel: ir.Kernel) -> int:
+    """The work of a block, from which the pool tells whether other threads are worth waking."""
+    statements = list(ir.walk(kernel.body))
+    if any(isinstance(stmt, ir.While) and _may_wait(stmt) for stmt in statements):
+        return MOST_WORK
+    return 0 if any(isinstance(stmt, ir.Print) for stmt in statements) else min(work(kernel.body), MOST_WORK)
+
+
+def _may_wait(loop: ir.While) -> bool:
+    """Whether it may be waiting for another block."""
+    return any(
+        isinstance(stmt, ir.Atomic) or any("volatile" in access.hints for access in ir.accesses(stmt))
+        for stmt in ir.walk([loop])
+    )
 
 
 def build(source: str, options: Options) -> bytes:
@@ -58,10 +75,8 @@ class _CpuPrinter(Printer):
                 conversion = "(void*)" if "*" in declaration else ""
                 self.line(f"{declaration} = {conversion}tg_args[{slot}].as_{tag(var.dtype)};", located=False)
             self.body()
-        prints = any(isinstance(stmt, ir.Print) for stmt in ir.walk(kernel.body))
-        effort = 0 if prints else min(work(kernel.body), 1 << 40)
         self.line("", located=False)
-        self.line(f"const tg_Kernel tg_kernel = {{{name}, {self._arena_bytes}, {effort}}};", located=False)
+        self.line(f"const tg_Kernel tg_kernel = {{{name}, {self._arena_bytes}, {_effort(kernel)}}};", located=False)
 
     def declare(self, buffer: ir.Buffer, name: str) -> None:
         element, count = storage_type(buffer.dtype), max(buffer.nbytes // buffer.dtype.bytes_for(1), 1)

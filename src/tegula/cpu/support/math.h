@@ -112,3 +112,14 @@ TG_FN float tg_erff(float a) {
   const float far = 1 - tg_exp2_normal(-2.6684167f + t * (-3.8072243f + t * (-1.2163626f + t * bend)));
   return copysignf(x < 1 ? near : far, a);
 }
+
+//: tg_fast_div_f32
+// Where a loop divides by one number, the reciprocal leaves the loop. One correction restores exact quotients.
+TG_FN float tg_fast_div_f32(float a, float b) {
+#ifdef __FP_FAST_FMAF
+  const float reciprocal = 1 / b, rough = a * reciprocal, fine = fmaf(fmaf(-rough, b, a), reciprocal, rough);
+  return fabsf(fine) > 0 ? fine : rough;
+#else
+  return a / b;
+#endif
+}
