@@ -4,7 +4,7 @@ import importlib
 import logging
 from typing import Any
 
-from tegula.tilelang import language, layout, math, transform
+from tegula.tilelang import language, layout, math, paths, transform
 from tegula.tilelang.autotuner import autotune
 from tegula.tilelang.cache import clear_cache, disable_cache, enable_cache, is_cache_enabled
 from tegula.tilelang.engine import lower
@@ -21,10 +21,12 @@ __version__ = "0.1.16"
 """The release of TileLang whose API this is."""
 
 __all__ = [
-    *("DataType", "Fragment", "JITImpl", "JITKernel", "Layout", "PassConfigKey", "Profiler", "TensorSupplyType"),
-    *("autotune", "cdiv", "clear_cache", "compile", "disable_cache", "enable_cache", "env", "is_cache_enabled", "jit"),
-    *("language", "layout", "lower", "math", "next_power_of_2", "par_compile", "set_log_level", "transform"),
-]
+    "DataType", "Fragment", "JITImpl", "JITKernel", "Layout", "PassConfigKey", "Profiler", "TensorSupplyType",
+    "autotune", "cdiv", "clear_cache", "compile", "disable_cache", "enable_cache", "env", "is_cache_enabled", "jit",
+    "language", "layout", "lower", "math", "next_power_of_2", "par_compile", "set_log_level", "transform",
+]  # fmt: skip
+
+paths.install()
 
 _ON_DEMAND = ("backend", "carver", "contrib", "cuda", "intrinsics", "testing", "tools", "tvm")
 

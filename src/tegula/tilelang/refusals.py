@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-import sys
 from collections.abc import Iterable
-from types import ModuleType
 from typing import Any, NoReturn
 
 from tegula.tilelang.frontend.mistakes import KernelError
@@ -32,6 +30,15 @@ _LANGUAGE = {
     r"call_intrin|call_c?packed.*|call_llvm.*|tvm_.*|s?block|launch_thread|env_thread|decl_buffer|axis|init": (
         "is one of TVM's internals",
         "write the kernel with T.Kernel and the tile ops",
+    ),
+}
+_MODULES = {
+    r"rocm|metal|webgpu|jit\.adapter|contrib\.cutedsl": ("belongs to another back end", _OTHER_HARDWARE),
+    r"carver\.(template|roller)": ("is not supported", "list the candidates for tilelang.autotune"),
+    r"cuda\.intrinsics\.macro\.\w+|intrinsics\.\w+_generator": ("is not supported", "use T.gemm or T.wgmma_gemm"),
+    r"ir|tileop|primitives|analysis|utils\.language|cuda\.(op|pipeline|transform)|tvm\.(script|runtime|tirx?\.\w+)": (
+        "is one of TVM's or TileLang's internals",
+        "Tegula has an IR and passes of its own",
     ),
 }
 
@@ -61,13 +68,17 @@ def language(name: str, known: Iterable[str]) -> Refused:
 
 
 def internal(module: str, name: str) -> Refused:
-    """A class or a pass of TVM's compiler, by the capital that starts its name."""
+    """A class or a pass of TileLang's or TVM's compiler, by the capital that starts its name."""
     if not name[0].isupper():
         raise AttributeError(f"{module} has no {name} in Tegula")
-    return Refused(f"{module}.{name}", "is one of TVM's internals", "Tegula has an IR and passes of its own")
+    return Refused(
+        f"{module}.{name}", "is one of TVM's or TileLang's internals", "Tegula has an IR and passes of its own"
+    )
 
 
-def module(name: str, reason: str, hint: str | None = None) -> None:
-    """Make a module importable, with every name in it refused when it is used."""
-    stand_in = sys.modules[name] = ModuleType(name)
-    vars(stand_in).update(__path__=[], __getattr__=Refused(name.removeprefix("tegula."), reason, hint).__getattr__)
+def module(path: str) -> Refused | None:
+    """What stands for a module that can be imported but not used, if this path below `tilelang` is one."""
+    for pattern, (reason, hint) in _MODULES.items():
+        if re.fullmatch(rf"({pattern})(\..*)?", path):
+            return Refused(path if path.startswith("tvm.") else f"tilelang.{path}", reason, hint)
+    return None

@@ -95,3 +95,13 @@ def target_is_cuda(target: Any) -> bool:
 def target_is_hopper(target: Any) -> bool:
     """Whether a target is sm_90."""
     return target_is_cuda(target) and bool(determine_target(target, return_object=True).arch == "sm_90")
+
+
+def check_cuda_availability() -> bool:
+    """Whether kernels would run on a GPU or on the emulator."""
+    return bool(determine_target() == "cuda")
+
+
+def check_hip_availability() -> bool:
+    """Whether kernels can run on an AMD GPU, which they never can."""
+    return False

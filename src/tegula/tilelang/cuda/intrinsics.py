@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.targets import WARP
+from tegula.tilelang import refusals
 from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.dtypes import DataType
@@ -22,14 +22,17 @@ from tegula.tilelang.layout.swizzle import make_swizzled_layout as make_mma_swiz
 __all__ = ["TensorCoreIntrinEmitter", "get_swizzle_layout", "make_mma_swizzle_layout"]
 
 __path__: list[str] = []
-macro = layout = mma_macro_generator = mma_layout = sys.modules[__name__]
-sys.modules.update(
-    {f"{__name__}.{path}": macro for path in ("macro", "macro.mma_macro_generator", "layout", "layout.mma_layout")}
-)
+"""It has submodules in TileLang; see `paths`."""
 
 _PTX_TYPES = {
-    **{ir.FLOAT16: "f16", ir.BFLOAT16: "bf16", ir.FLOAT32: "f32", ir.INT32: "s32", ir.INT8: "s8", ir.UINT8: "u8"},
-    **{ir.FLOAT8_E4M3FN: "e4m3", ir.FLOAT8_E5M2: "e5m2"},
+    ir.FLOAT16: "f16",
+    ir.BFLOAT16: "bf16",
+    ir.FLOAT32: "f32",
+    ir.INT32: "s32",
+    ir.INT8: "s8",
+    ir.UINT8: "u8",
+    ir.FLOAT8_E4M3FN: "e4m3",
+    ir.FLOAT8_E5M2: "e5m2",
 }
 _SIDE = 16
 """A warp's tile is made of squares of this side, each of two instructions."""
@@ -70,6 +73,7 @@ class TensorCoreIntrinEmitter:
         self.local_size_a = self.local_size_b = _SIDE * self.micro_size_k // WARP
         self.local_size_out = _SIDE * _SIDE // WARP
         self.warp_rows, self.warp_cols = self.warp_row_tiles // _SIDE, self.warp_col_tiles // _SIDE
+        self.mma_num_inst_m, self.mma_num_inst_n = self.warp_rows, self.warp_cols
         self.threads = WARP * self.block_row_warps * self.block_col_warps * self.reduce_k
 
     def _position(self) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
@@ -120,14 +124,29 @@ class TensorCoreIntrinEmitter:
 
     def mma(self, A_local_buf: Buffer, B_local_buf: Buffer, C_local_buf: Buffer, k_inner: Any = 0) -> None:
         """Add the product of the loaded operands to the result."""
+        with self._squares() as (i, j, _):
+            self.mma_atom(A_local_buf, B_local_buf, C_local_buf, i, j)
+
+    def mma_atom(
+        self,
+        A_local_buf: Buffer,
+        B_local_buf: Buffer,
+        C_local_buf: Buffer,
+        inst_m_idx: Any,
+        inst_n_idx: Any,
+        k_inner: Any = 0,
+    ) -> None:
+        """As `mma`, for one square of the result."""
         if any(buffer.storage.scope is not ir.Scope.LOCAL for buffer in (A_local_buf, B_local_buf, C_local_buf)):
             raise KernelError("TensorCoreIntrinEmitter works on buffers from T.alloc_local", "use T.gemm for fragments")
         total, *operands = (_PTX_TYPES[dtype] for dtype in self._types)
         params = [f"m16n8k{self.micro_size_k}", total, *("tf32" if name == "f32" else name for name in operands)]
-        with self._squares() as (i, j, start), current().unrolled("half", 2) as half:
+        i, j = index_of(inst_m_idx), index_of(inst_n_idx)
+        with current().unrolled("half", 2) as half:
             a = A_local_buf.storage.at(i * self.local_size_a)
             b = B_local_buf.storage.at((j * 2 + half) * (self.local_size_b // 2))
-            current().call("mma", C_local_buf.storage.at(start + half * 4), a, b, params=params)
+            c = C_local_buf.storage.at((i * self.warp_cols + j) * self.local_size_out + half * 4)
+            current().call("mma", c, a, b, params=params)
 
     def stmatrix(self, C_local_buf: Buffer, C_buf: Buffer, pid_m: Any = None, pid_n: Any = None) -> None:
         """Store the result: in a matrix, in a 4-D array of squares, or with `pid_m` and `pid_n` in a block's tile."""
@@ -140,3 +159,7 @@ class TensorCoreIntrinEmitter:
             column = left + j * _SIDE + slot // 4 * 8 + lane % 4 * 2 + slot % 2
             squares = row // _SIDE, column // _SIDE, row % _SIDE, column % _SIDE
             C_buf.store(squares if len(C_buf.extents) == 4 else (row, column), C_local_buf.load((start + slot,)))
+
+
+def __getattr__(name: str) -> Any:
+    return refusals.internal("tilelang.cuda.intrinsics", name)

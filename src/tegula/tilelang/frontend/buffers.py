@@ -210,6 +210,17 @@ class VectorLoad(Vector):
         self.buffer.store(self.place, value)
 
 
+class VectorVariable(VectorLoad):
+    """As `Variable`, for a vector type."""
+
+    def __init__(self, buffer: Buffer, place: Indices) -> None:
+        super().__init__(buffer, place)
+        self.kernel = current().kernel
+
+
+Assignable = Variable | VectorVariable
+
+
 class Gather(Vector):
     """The elements that a vector of indices picks."""
 

@@ -26,6 +26,10 @@ class Loop:
         raise KernelError("a loop of the kernel cannot run in plain Python", "mark this function with @T.macro")
 
 
+class ThreadBinding(Loop):
+    """A loop over threads, which an assignment may also enter, for the rest of the block."""
+
+
 def decide(value: Any) -> bool | ir.Expr:
     """A condition: settled now, or left to the kernel."""
     if not isinstance(value, PrimExpr | Buffer | HasLanes):

@@ -26,7 +26,12 @@ _ELEMENTS = {**ir.DTYPES, "float8_e4m3": ir.FLOAT8_E4M3FN, "tfloat32": ir.FLOAT3
 _FOREIGN_BITS = {
     **dict.fromkeys(("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e3m4", "float8_e4m3b11fnuz"), 8),
     **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
-    **{"float4_e2m1_unpacked": 8, "int2": 2, "uint2": 2, "int1": 1, "uint1": 1, "void": 0},
+    "float4_e2m1_unpacked": 8,
+    "int2": 2,
+    "uint2": 2,
+    "int1": 1,
+    "uint1": 1,
+    "void": 0,
 }
 """Types that can be named, but that no kernel can hold on the hardware that Tegula compiles for."""
 _known: dict[str, DataType] = {}

@@ -19,7 +19,7 @@ from tegula.tilelang.frontend import parameters
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.kernels import kernels_of
 from tegula.tilelang.frontend.mistakes import KernelError, reported
-from tegula.tilelang.frontend.rewrite import rewritten, syntax_tree
+from tegula.tilelang.frontend.rewrite import own_nodes, rewritten, syntax_tree
 from tegula.tilelang.frontend.syntax import Hooks
 from tegula.tilelang.frontend.trace import Trace, current
 from tegula.tilelang.frontend.values import Var, describe
@@ -84,6 +84,21 @@ class Source:
     @functools.cached_property
     def annotations(self) -> dict[str, Any]:
         return {name: self.evaluate(value) for name, value in self.function.__annotations__.items() if name != "return"}
+
+    def _declares_argument(self, annotation: ast.expr) -> bool:
+        """Whether an annotation in the body is a tensor, a pointer or a scalar type. Its shape is not known yet."""
+        while isinstance(annotation, ast.Call | ast.Subscript):
+            annotation = annotation.func if isinstance(annotation, ast.Call) else annotation.value
+        return parameters.is_run_time(self.evaluate(ast.unparse(annotation)))
+
+    def run_time_parameters(self) -> dict[str, Any]:
+        """The parameters that are passed at launch, in order, each with what is known of it before the body runs."""
+        found = {name: kind for name, kind in self.annotations.items() if parameters.is_run_time(kind)}
+        for node in own_nodes(self.tree):
+            match node:
+                case ast.AnnAssign(ast.Name(name), annotation, None) if self._declares_argument(annotation):
+                    found[name] = parameters.Handle()
+        return {name: found[name] for name in inspect.signature(self.function).parameters if name in found}
 
     def run(self, hooks: Hooks, *args: Any, **kwargs: Any) -> Any:
         depth = len(hooks.trace.frames)
@@ -173,7 +188,7 @@ def run(source: Source, trace: Trace, declared: Mapping[str, Any], arguments: Ma
     with trace.active():
         values = {name: parameters.declare(name, annotation) for name, annotation in declared.items()}
         signature = inspect.signature(source.function)
-        bound = inspect.BoundArguments(signature, {**arguments, **values})  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature, {**arguments, **values})
         return source.run(Hooks(trace, Macro), *bound.args, **bound.kwargs)
 
 
@@ -197,7 +212,8 @@ def build(source: Source, declared: Mapping[str, Any], arguments: Mapping[str, A
         failure = reported(error, source.loc)
     else:
         params = (*trace.params.values(), *(buffer for buffer in results if buffer in trace.allocated))
-        return PrimFunc(program, params, {"global_symbol": trace.name, **trace.attrs})
+        outputs = {"tilelang_out_idx": list(range(len(trace.params) - len(params), 0))} if results else {}
+        return PrimFunc(program, params, {"global_symbol": trace.name, **outputs, **trace.attrs})
     raise failure
 
 
@@ -207,7 +223,8 @@ def prim_func(func: Any = None, **options: Any) -> Any:
     if func is None:
         return prim_func
     source = Source(func)
-    return build(source, {name: source.annotations.get(name) for name in inspect.signature(func).parameters}, {})
+    known = source.annotations | source.run_time_parameters()
+    return build(source, {name: known.get(name) for name in inspect.signature(func).parameters}, {})
 
 
 def macro(func: Any = None, **options: Any) -> Any:

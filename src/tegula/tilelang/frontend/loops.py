@@ -73,7 +73,7 @@ def parallel(extents: Sequence[ir.Expr], layout: FragmentLayout | None = None) -
         shape = tuple(size.range.low for size in sizes)
         loop = ir.Parallel(coords, shape, body, layout, loc=loc)
         if min(shape, default=1) > 0:
-            trace.emit(*nest.before, _flattened(loop) if outermost else loop, *nest.after)
+            trace.emit(*nest.before, *(_outermost(loop) if outermost else [loop]), *nest.after)
     elif nest.after:
         raise KernelError("a reducer can only be updated in a T.Parallel loop of constant extents", loc=loc)
     else:
@@ -127,7 +127,7 @@ def _emit_in_chunks(loop: ir.Parallel, sizes: list[ir.Expr], outermost: bool) ->
         inside = simplify(ir.all_of(points[var] < size for var, size in zip(loop.vars, sizes, strict=True)))
         body = (ir.If(inside, ir.substitute_in(loop.body, points), loc=loop.loc),)
         chunk = replace(loop, vars=tuple(coords), shape=tuple(shape), body=body)
-        trace.emit(_flattened(chunk) if outermost else chunk)
+        trace.emit(*_outermost(chunk) if outermost else [chunk])
 
 
 def _lift(body: ir.Block) -> tuple[ir.Parallel, ir.Block] | None:
@@ -139,10 +139,10 @@ def _lift(body: ir.Block) -> tuple[ir.Parallel, ir.Block] | None:
         return None
     if isinstance(last, ir.Parallel):
         return last, (*lets, *last.body)
-    if isinstance(last, ir.If) and not last.otherwise and (found := _lift(last.then)):
-        if not ir.own_effects(last).conflicts(ir.effects(*last.then)):
-            return found[0], (*lets, replace(last, then=found[1]))
-    return None
+    if not isinstance(last, ir.If) or last.otherwise or ir.own_effects(last).conflicts(ir.effects(*last.then)):
+        return None
+    found = _lift(last.then)
+    return found and (found[0], (*lets, replace(last, then=found[1])))
 
 
 def _serialized(stmt: ir.Stmt) -> ir.Block:
@@ -160,6 +160,28 @@ def _flattened(loop: ir.Parallel) -> ir.Parallel:
         inner, body = found
         loop = replace(loop, vars=loop.vars + inner.vars, shape=loop.shape + inner.shape, body=body, layout=None)
     return replace(loop, body=ir.transform(loop.body, _serialized))
+
+
+def _is_barrier(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Barrier) or (isinstance(stmt, ir.Call) and stmt.name == "grid_sync")
+
+
+def _outermost(loop: ir.Parallel) -> list[ir.Stmt]:
+    """A parallel loop as the IR wants it: flat, and cut in two wherever its body has a barrier."""
+    loop = _flattened(loop)
+    barrier = next(filter(_is_barrier, ir.walk(loop.body)), None)
+    if barrier is None:
+        return [loop]
+    if barrier in loop.body:
+        place = loop.body.index(barrier)
+        before, after = loop.body[:place], loop.body[place + 1 :]
+        carried = {var for stmt in before for var in ir.bound_by(stmt)} & ir.free_vars(after)
+        scratch = ir.effects(*before).writes & ir.effects(*after).reads
+        if not carried and all(buffer.scope is not ir.Scope.LOCAL for buffer in scratch):
+            return [*_outermost(replace(loop, body=before)), barrier, *_outermost(replace(loop, body=after))]
+    raise KernelError(
+        "this barrier cannot be inside T.Parallel", "end the loop before it, and start another", barrier.loc
+    )
 
 
 def vectorized_if_independent(loop: ir.Stmt) -> ir.Stmt:

@@ -13,7 +13,16 @@ from typing import Any
 from tegula import ir
 from tegula.errors import Loc
 from tegula.tilelang.frontend import control, loops, parameters
-from tegula.tilelang.frontend.buffers import Buffer, BufferLoad, BufferRegion, Pointer, Snapshot, Variable, amend
+from tegula.tilelang.frontend.buffers import (
+    Assignable,
+    Buffer,
+    BufferLoad,
+    BufferRegion,
+    Pointer,
+    Snapshot,
+    Variable,
+    amend,
+)
 from tegula.tilelang.frontend.control import decide
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import Nest, Trace
@@ -30,7 +39,7 @@ class _Binding:
 
 
 def _is_new(value: Any) -> bool:
-    return isinstance(value, Variable) and not value.buffer.is_named
+    return isinstance(value, Assignable) and not value.buffer.is_named
 
 
 def _extremum(function: Any, *args: Any, **options: Any) -> Any:
@@ -83,14 +92,14 @@ class Hooks:
         """Bind a name anew, as a loop does."""
         if isinstance(value, PrimExpr) and isinstance(value.expr, ir.Var) and value.expr.name == loops.UNNAMED:
             value.expr.name = name
-        buffer = value.buffer if isinstance(value, Variable) else value
+        buffer = value.buffer if isinstance(value, Assignable) else value
         if isinstance(buffer, Buffer) and not buffer.is_named:
             buffer.is_named = True
             if buffer.remap is None:
                 amend(buffer.storage, name=name)
         nest = next((nest for nest in reversed(self.trace.nests) if nest.kind != "python loop"), None)
         earlier = self.bindings.get(name)
-        if isinstance(value, Variable) or not isinstance(value, PrimExpr | HasLanes):
+        if isinstance(value, Assignable) or not isinstance(value, PrimExpr | HasLanes):
             # Python's own values outlive the construct, unless the name would then depend on the path taken.
             changed = earlier is not None and earlier.value is not value and is_scalar(earlier.value)
             if not (changed and isinstance(value, int | float) and nest is not None and nest.kind != "kernel"):
@@ -99,12 +108,13 @@ class Hooks:
         return value
 
     def assign(self, name: str, value: Any) -> Any:
-        earlier = self.bindings.get(name)
-        writable = is_scalar(value) or isinstance(value, HasLanes)
-        if earlier is not None and isinstance(earlier.value, Variable) and writable and not _is_new(value):
-            if earlier.value.kernel is self.trace.kernel:
-                earlier.value.assign(value)
-                return earlier.value
+        if isinstance(value, control.ThreadBinding) and self.trace.nests:
+            value = self.trace.nests[-1].trailing.enter_context(value.manager)
+        old = self.bindings[name].value if name in self.bindings else None
+        storable = (is_scalar(value) or isinstance(value, HasLanes)) and not _is_new(value)
+        if isinstance(old, Assignable) and old.kernel is self.trace.kernel and storable:
+            old.assign(value)
+            return old
         return self.define(name, self.fix(value, name))
 
     def update(self, name: str, op: str, old: Any, value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -27,6 +27,8 @@ class Nest:
     before: list[ir.Stmt] = field(default_factory=list)
     """Statements to put ahead of a parallel loop."""
     after: list[ir.Stmt] = field(default_factory=list)
+    trailing: ExitStack = field(default_factory=ExitStack)
+    """Constructs that an assignment opened, and that last as long as this one."""
 
 
 @dataclass(eq=False)
@@ -97,7 +99,8 @@ class Trace(ir.Builder):
         nest = Nest(kind, variables)
         self.nests.append(nest)
         try:
-            yield nest
+            with nest.trailing:
+                yield nest
         finally:
             self.nests.pop().is_open = False
 

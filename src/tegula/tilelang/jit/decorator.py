@@ -63,8 +63,7 @@ class JITImpl:
             isinstance(node, ast.FunctionDef) and any("prim_func" in ast.unparse(d) for d in node.decorator_list)
             for node in ast.walk(self.source.tree)
         )
-        names = list(self.signature.parameters)
-        self.declared = {} if makes_functions else eager.run_time_parameters(self.source, names)
+        self.declared = {} if makes_functions else self.source.run_time_parameters()
         """The parameters that are passed at launch."""
         self.is_eager: bool | None = False if makes_functions else True if self.declared else None
         """None until a first call shows which it is."""
@@ -138,7 +137,7 @@ class JITImpl:
         __tracebackhide__ = True
         named, constants = self._arguments(settings, keywords)
         if not self.is_eager:
-            bound = inspect.BoundArguments(self.signature, named)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(self.signature, named)
             try:
                 traced = self.func(*bound.args, **{**bound.kwargs, **keywords})
             except OutsideKernel:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,30 +10,12 @@ from typing import Any
 from tegula import ir
 from tegula.errors import ArgumentError
 from tegula.runtime.arrays import adapt
-from tegula.tilelang.frontend import functions, parameters
+from tegula.tilelang.frontend import functions
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import reported
-from tegula.tilelang.frontend.rewrite import own_nodes
 from tegula.tilelang.frontend.trace import SizesFound, Trace
 from tegula.tilelang.frontend.values import Var
-
-
-def _declares_argument(source: functions.Source, annotation: ast.expr) -> bool:
-    """Whether an annotation in the body is a tensor, a pointer or a scalar type. Its shape is not known yet."""
-    while isinstance(annotation, ast.Call | ast.Subscript):
-        annotation = annotation.func if isinstance(annotation, ast.Call) else annotation.value
-    return parameters.is_run_time(source.evaluate(ast.unparse(annotation)))
-
-
-def run_time_parameters(source: functions.Source, names: list[str]) -> dict[str, Any]:
-    """The parameters that are passed at launch, in order, each with what is known of it before the body runs."""
-    found = {name: kind for name, kind in source.annotations.items() if parameters.is_run_time(kind)}
-    for node in own_nodes(source.tree):
-        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value is None:
-            if _declares_argument(source, node.annotation):
-                found[node.target.id] = parameters.Handle()
-    return {name: found[name] for name in names if name in found}
 
 
 @dataclass(frozen=True)

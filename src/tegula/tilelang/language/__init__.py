@@ -4,10 +4,17 @@ from typing import Any
 
 from tegula.tilelang import refusals as _refusals
 from tegula.tilelang.frontend import dtypes as _dtypes
-from tegula.tilelang.frontend.buffers import BufferLoad, BufferRegion
-from tegula.tilelang.frontend.dtypes import DataType as dtype
-from tegula.tilelang.frontend.functions import Macro, PrimFunc, Ref, macro, prim_func
-from tegula.tilelang.frontend.values import FloatImm, IntImm, PrimExpr, Var
+from tegula.tilelang.frontend.buffers import BufferLoad as BufferLoad
+from tegula.tilelang.frontend.buffers import BufferRegion as BufferRegion
+from tegula.tilelang.frontend.functions import Macro as Macro
+from tegula.tilelang.frontend.functions import PrimFunc as PrimFunc
+from tegula.tilelang.frontend.functions import Ref as Ref
+from tegula.tilelang.frontend.functions import macro as macro
+from tegula.tilelang.frontend.functions import prim_func as prim_func
+from tegula.tilelang.frontend.values import FloatImm as FloatImm
+from tegula.tilelang.frontend.values import IntImm as IntImm
+from tegula.tilelang.frontend.values import PrimExpr as PrimExpr
+from tegula.tilelang.frontend.values import Var as Var
 from tegula.tilelang.language import builtin as _builtin
 from tegula.tilelang.language.allocate import *
 from tegula.tilelang.language.annotations import *
@@ -28,9 +35,10 @@ from tegula.tilelang.language.reduce_op import *
 from tegula.tilelang.language.reducer import *
 from tegula.tilelang.language.tile_schedule import *
 from tegula.tilelang.language.warp import *
-from tegula.tilelang.layout import Fragment, Layout
+from tegula.tilelang.layout import Fragment as Fragment
+from tegula.tilelang.layout import Layout as Layout
 
-inline = macro
+dtype, inline = _dtypes.DataType, macro
 _BY_TABLE = {**_FUNCTIONS, **dict.fromkeys(_HINTS, _ignore), "print": _builtin.print_, "__ldg": _builtin.ldg}
 _DTYPES = frozenset(_dtypes.names())
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tegula import ir
-from tegula.tilelang.frontend.buffers import Buffer, Variable
+from tegula.tilelang.frontend.buffers import Buffer, Variable, VectorVariable
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.parameters import global_buffer
@@ -14,9 +14,9 @@ from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, is_scalar
 
 __all__ = [
-    *("alloc_barrier", "alloc_buffer", "alloc_cluster_barrier", "alloc_fragment", "alloc_global", "alloc_local"),
-    *("alloc_shared", "alloc_var", "empty"),
-]
+    "alloc_barrier", "alloc_buffer", "alloc_cluster_barrier", "alloc_fragment", "alloc_global", "alloc_local",
+    "alloc_shared", "alloc_var", "empty",
+]  # fmt: skip
 
 _SCOPES = {
     **dict.fromkeys(("shared", "shared.dyn", "shared.barrier", "shared.cluster_barrier"), ir.Scope.SHARED),
@@ -62,15 +62,14 @@ def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
     return alloc_buffer(shape, dtype, scope)
 
 
-def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Variable:
+def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Any:
     """A scalar of each thread that assignment changes. It starts as `init`, or as zero."""
     values = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
     if len(values) > 1:
         raise KernelError("T.alloc_var takes one initial value")
     kind = DataType(dtype)
-    if kind.lanes > 1:
-        raise KernelError(f"T.alloc_var holds a scalar, not a {kind}", f"use T.alloc_local((1,), '{kind}')")
-    variable = Variable(alloc_buffer((), "int64" if kind == "handle" else kind, "local.var"), ())
+    buffer = alloc_buffer((), "int64" if kind == "handle" else kind, "local.var")
+    variable = VectorVariable(buffer, ()) if kind.lanes > 1 else Variable(buffer, ())
     variable.assign(values[0] if values else 0)
     return variable
 
@@ -98,5 +97,5 @@ def alloc_cluster_barrier(arrive_count: Any) -> Buffer:
 def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
     """A tensor that each call allocates, for the function to return."""
     if len(shape) == 2 and not is_scalar(shape[1]):
-        shape, dtype = shape[:1], shape[1]
+        return alloc_global(*shape)
     return alloc_global(shape[0] if len(shape) == 1 else shape, dtype)

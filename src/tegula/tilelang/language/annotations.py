@@ -15,15 +15,17 @@ from tegula.tilelang.language.customize import alias
 from tegula.tilelang.layout import Fragment, Layout
 
 __all__ = [
-    *("annotate_compile_flags", "annotate_layout", "annotate_min_blocks_per_sm", "annotate_padding"),
-    *("annotate_pass_configs", "annotate_safe_value", "func_attr", "use_swizzle"),
-]
+    "annotate_compile_flags", "annotate_layout", "annotate_min_blocks_per_sm", "annotate_padding",
+    "annotate_pass_configs", "annotate_safe_value", "dec_max_nreg", "func_attr", "inc_max_nreg", "set_max_nreg",
+    "use_swizzle",
+]  # fmt: skip
 
-HINTS = frozenset(
-    "assume annotate_l2_hit_ratio annotate_restrict_buffers annotate_producer_reg_dealloc annotate_consumer_reg_alloc "
-    "annotate_ws_schedule no_set_max_nreg disable_warp_group_reg_alloc warpgroup_fence_operand warpgroup_arrive "
-    "warpgroup_commit_batch reads writes block_attr sblock_attr".split()
-)
+_HINTS = """
+    assume annotate_l2_hit_ratio annotate_restrict_buffers annotate_producer_reg_dealloc annotate_consumer_reg_alloc
+    annotate_ws_schedule no_set_max_nreg disable_warp_group_reg_alloc warpgroup_fence_operand warpgroup_arrive
+    warpgroup_commit_batch reads writes block_attr sblock_attr
+"""
+HINTS = frozenset(_HINTS.split())
 """Advice that cannot change a result, and that the compiler does not need."""
 
 
@@ -47,9 +49,6 @@ def inc_max_nreg(reg_count: Any) -> None:
 def dec_max_nreg(reg_count: Any) -> None:
     """Lower the registers of each thread of this warp group."""
     set_max_nreg(reg_count, False)
-
-
-__all__ += ["dec_max_nreg", "inc_max_nreg", "set_max_nreg"]
 
 
 def use_swizzle(panel_size: Any, order: str = "row", enable: bool = True) -> None:

@@ -14,9 +14,9 @@ from tegula.tilelang.frontend.values import PrimExpr, expr_of, wrap
 from tegula.tilelang.frontend.vectors import Vector, lanes_of
 
 __all__ = [
-    *("atomic_add", "atomic_addx2", "atomic_addx4", "atomic_and", "atomic_load", "atomic_max", "atomic_min"),
-    *("atomic_or", "atomic_store", "atomic_xor"),
-]
+    "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_and", "atomic_load", "atomic_max", "atomic_min", "atomic_or",
+    "atomic_store", "atomic_xor",
+]  # fmt: skip
 
 _ORDERS = {"load": ("relaxed", "acquire", "seq_cst"), "store": ("relaxed", "release", "seq_cst")}
 

@@ -12,14 +12,14 @@ from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import PrimExpr, constant, expr_of, truth, wrap
 
 __all__ = [
-    *("barrier_arrive", "barrier_wait", "block_rank_in_cluster", "cluster_arrive", "cluster_arrive_relaxed"),
-    *("cluster_sync", "cluster_wait", "cp_async_barrier_noinc", "fence_proxy_async", "mbarrier_arrive"),
-    *("mbarrier_arrive_expect_tx", "mbarrier_expect_tx", "mbarrier_wait_parity", "named_barrier_arrive", "pdl_sync"),
-    *("pdl_trigger", "ptx_arrive_barrier", "ptx_arrive_barrier_expect_tx", "ptx_arrive_cluster_barrier"),
-    *("ptx_commit_group", "ptx_cp_async", "ptx_cp_async_barrier", "ptx_wait_group", "sync_global", "sync_grid"),
-    *("sync_threads", "syncthreads_and", "syncthreads_count", "syncthreads_or", "tma_store_arrive", "tma_store_wait"),
+    "barrier_arrive", "barrier_wait", "block_rank_in_cluster", "cluster_arrive", "cluster_arrive_relaxed",
+    "cluster_sync", "cluster_wait", "cp_async_barrier_noinc", "fence_proxy_async", "mbarrier_arrive",
+    "mbarrier_arrive_expect_tx", "mbarrier_expect_tx", "mbarrier_wait_parity", "named_barrier_arrive", "pdl_sync",
+    "pdl_trigger", "ptx_arrive_barrier", "ptx_arrive_barrier_expect_tx", "ptx_arrive_cluster_barrier",
+    "ptx_commit_group", "ptx_cp_async", "ptx_cp_async_barrier", "ptx_wait_group", "sync_global", "sync_grid",
+    "sync_threads", "syncthreads_and", "syncthreads_count", "syncthreads_or", "tma_store_arrive", "tma_store_wait",
     "tvm_storage_sync",
-]
+]  # fmt: skip
 
 
 def _int(value: Any) -> ir.Expr:
@@ -48,7 +48,6 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
     if arrive_count is not None:
         current().call("barrier_sync", _int(0 if barrier_id is None else barrier_id), _int(arrive_count))
     else:
-        current().collective("T.sync_threads")
         current().emit(ir.Barrier())
 
 
@@ -83,7 +82,6 @@ syncthreads_count = _counting("count", "the number of threads in which the predi
 
 def sync_grid() -> None:
     """Wait for every thread of the grid. All its blocks must fit on the device at once."""
-    current().collective("T.sync_grid")
     current().open_kernel("T.sync_grid").settings["cooperative"] = True
     current().call("grid_sync")
 

@@ -18,16 +18,24 @@ from tegula.tilelang.language.atomic import neighbours
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS
 
 __all__ = [
-    *("call_extern", "call_pure_extern", "device_assert", "dp4a", "evaluate", "ldg32", "ldg64", "ldg128", "ldg256"),
-    *("lds32", "lds64", "lds128", "let", "meta_var", "stg32", "stg64", "stg128", "stg256", "sts32", "sts64", "sts128"),
-]
+    "call_extern", "call_pure_extern", "device_assert", "dp4a", "evaluate", "ldg32", "ldg64", "ldg128", "ldg256",
+    "lds32", "lds64", "lds128", "let", "meta_var", "stg32", "stg64", "stg128", "stg256", "sts32", "sts64", "sts128",
+]  # fmt: skip
 
 _C_FUNCTIONS = {
     **{
         f"{name}f": name for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "pow")
     },
-    **{"__expf": "__exp", "__logf": "__log", "__log2f": "__log2", "fmaxf": "max", "fminf": "min", "fabsf": "abs"},
-    **{"fmaf": "fma", "__popc": "popcount", "__clz": "clz", "__ffs": "__ffs"},
+    "__expf": "__exp",
+    "__logf": "__log",
+    "__log2f": "__log2",
+    "fmaxf": "max",
+    "fminf": "min",
+    "fabsf": "abs",
+    "fmaf": "fma",
+    "__popc": "popcount",
+    "__clz": "clz",
+    "__ffs": "__ffs",
 }
 """CUDA's functions that the IR has operators for, so that they run on every target."""
 

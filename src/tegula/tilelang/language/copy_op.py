@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tegula import ir
@@ -9,7 +11,7 @@ from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
-from tegula.tilelang.frontend.values import describe, expr_of, wrap
+from tegula.tilelang.frontend.values import describe, expr_of, truth, wrap
 from tegula.tilelang.language.barrier import barrier_address
 
 __all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "tma_copy", "transpose"]
@@ -55,6 +57,17 @@ def async_copy(
     current().call("cp_async_commit")
 
 
+def _as_leader(indices: Sequence[ir.Expr], mask: int) -> list[ir.Expr]:
+    """What some indices are in the block that would multicast to this one."""
+    kernel = current().open_kernel("T.tma_copy")
+    if not isinstance(mask, int) or mask <= 0:
+        raise KernelError(f"cluster_mask must be a positive int, not {mask!r}")
+    block = kernel.block_ids[0]
+    rank = block % kernel.settings.get("cluster", 1)
+    leader = ir.select(truth(ir.Const(mask) >> rank & 1), block - rank + (mask & -mask).bit_length() - 1, block)
+    return [ir.substitute(index, {block: leader}) for index in indices]
+
+
 def tma_copy(
     src: Any,
     dst: Any,
@@ -68,10 +81,13 @@ def tma_copy(
     """Start a copy on the copy engine.
 
     A load adds its bytes to what `barrier` awaits, but does not arrive. `T.tma_store_wait` waits for a store.
+    The blocks of `cluster_mask` all get the tile that the first of them names, each by a load of its own.
     """
     source, target = _explicit(src, dst, "T.tma_copy")
-    if cluster_mask not in (None, 1):
-        raise KernelError("T.tma_copy with `cluster_mask` is not supported", "let each block load its own copy")
+    if cluster_mask is not None:
+        source = replace(
+            source, corner=source.corner.moved(source.buffer, _as_leader(source.corner.args, cluster_mask))
+        )
     scopes = source.buffer.scope, target.buffer.scope
     if scopes == (ir.Scope.SHARED, ir.Scope.GLOBAL):
         current().emit(ir.Copy(source, target, "bulk"))

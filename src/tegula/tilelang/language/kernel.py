@@ -11,18 +11,18 @@ from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.targets import WARP, WARPGROUP
 from tegula.tilelang.frontend import kernels
-from tegula.tilelang.frontend.control import Loop
+from tegula.tilelang.frontend.control import ThreadBinding
 from tegula.tilelang.frontend.loops import UNNAMED
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import OpenKernel, current
 from tegula.tilelang.frontend.values import PrimExpr, constant, index_of, plain, wrap
 
 __all__ = [
-    *("ClusterKernel", "Kernel", "KernelLaunchFrame", "WarpSpecialize", "get_block_binding", "get_block_bindings"),
-    *("get_block_extent", "get_block_extents", "get_lane_idx", "get_num_threads", "get_thread_binding"),
-    *("get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_group_idx", "get_warp_idx"),
-    *("get_warp_idx_sync", "import_source", "thread_binding", "ws"),
-]
+    "ClusterKernel", "Kernel", "KernelLaunchFrame", "WarpSpecialize", "get_block_binding", "get_block_bindings",
+    "get_block_extent", "get_block_extents", "get_lane_idx", "get_num_threads", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_group_idx", "get_warp_idx",
+    "get_warp_idx_sync", "import_source", "thread_binding", "ws",
+]  # fmt: skip
 
 
 def _counts(value: Any, what: str) -> list[int]:
@@ -208,9 +208,9 @@ def _bound(start: ir.Expr, extent: ir.Expr, thread: str) -> Iterator[PrimExpr]:
         yield wrap(start + index)
 
 
-def thread_binding(start: Any, stop: Any = None, thread: str = "", *, annotations: Any = None) -> Loop:
+def thread_binding(start: Any, stop: Any = None, thread: str = "", *, annotations: Any = None) -> ThreadBinding:
     """A loop whose trips are the threads or the blocks along an axis such as "threadIdx.x"."""
     if isinstance(stop, str):
         stop, thread = None, stop
     first, last = map(index_of, (0, start) if stop is None else (start, stop))
-    return Loop(_bound(first, simplify(last - first), thread))
+    return ThreadBinding(_bound(first, simplify(last - first), thread))

@@ -11,7 +11,7 @@ from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.tilelang.frontend import control, loops
 from tegula.tilelang.frontend.buffers import unflatten
-from tegula.tilelang.frontend.control import Loop, thread_return
+from tegula.tilelang.frontend.control import Loop
 from tegula.tilelang.frontend.loops import serial
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
@@ -19,9 +19,9 @@ from tegula.tilelang.frontend.values import constant, index_of, truth, wrap
 from tegula.tilelang.layout import Fragment
 
 __all__ = [
-    *("Else", "If", "Parallel", "Persistent", "Pipelined", "Serial", "Then", "Unroll", "Vectorized", "While", "grid"),
-    *("loop_break", "parallel", "serial", "thread_return", "unroll", "vectorized"),
-]
+    "Else", "If", "Parallel", "Persistent", "Pipelined", "Serial", "Then", "Unroll", "Vectorized", "While", "grid",
+    "loop_break", "parallel", "serial", "thread_return", "unroll", "vectorized",
+]  # fmt: skip
 
 
 @contextmanager

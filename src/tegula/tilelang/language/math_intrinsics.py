@@ -55,14 +55,23 @@ def _of_floats(name: str, op: str) -> None:
     FUNCTIONS[name] = function
 
 
-for _name in (
-    "exp exp2 exp10 expm1 log log2 log10 log1p sqrt rsqrt cbrt erf erfc sin cos tan asin acos atan sinh cosh tanh "
-    "asinh acosh atanh atan2 hypot fmod copysign nextafter fma floor ceil trunc isnan isinf isfinite"
-).split():
+_NAMED_AS_IN_THE_IR = """
+    exp exp2 exp10 expm1 log log2 log10 log1p sqrt rsqrt cbrt erf erfc sin cos tan asin acos atan sinh cosh tanh asinh
+    acosh atanh atan2 hypot fmod copysign nextafter fma floor ceil trunc isnan isinf isfinite
+"""
+for _name in _NAMED_AS_IN_THE_IR.split():
     _of_floats(_name, _name)
 for _name, _op in {
-    **{"nearbyint": "rint", "__exp": "fast_exp", "__log": "fast_log", "__log2": "fast_log2", "__sin": "fast_sin"},
-    **{"__cos": "fast_cos", "__tan": "tan", "__exp10": "exp10", "__log10": "log10", "fma2": "fma"},
+    "nearbyint": "rint",
+    "__exp": "fast_exp",
+    "__log": "fast_log",
+    "__log2": "fast_log2",
+    "__sin": "fast_sin",
+    "__cos": "fast_cos",
+    "__tan": "tan",
+    "__exp10": "exp10",
+    "__log10": "log10",
+    "fma2": "fma",
 }.items():
     _of_floats(_name, _op)
 
@@ -79,10 +88,25 @@ def _of_two(op: str, *names: str) -> None:
 
 
 for _op, _names in {
-    **{"min": "min Min min2", "max": "max Max max2", "add": "Add add2", "sub": "Sub sub2", "mul": "Mul mul2"},
-    **{"floordiv": "floordiv FloorDiv", "floormod": "floormod FloorMod", "truncdiv": "truncdiv Div div"},
-    **{"truncmod": "truncmod Mod", "shl": "shift_left", "shr": "shift_right", "pow": "pow power pow_of_int"},
-    **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "eq": "EQ", "ne": "NE", "lt": "LT", "le": "LE"},
+    "min": "min Min min2",
+    "max": "max Max max2",
+    "add": "Add add2",
+    "sub": "Sub sub2",
+    "mul": "Mul mul2",
+    "floordiv": "floordiv FloorDiv",
+    "floormod": "floormod FloorMod",
+    "truncdiv": "truncdiv Div div",
+    "truncmod": "truncmod Mod",
+    "shl": "shift_left",
+    "shr": "shift_right",
+    "pow": "pow power pow_of_int",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "eq": "EQ",
+    "ne": "NE",
+    "lt": "LT",
+    "le": "LE",
 }.items():
     _of_two(_op, *_names.split())
 
@@ -236,7 +260,7 @@ def _limits(dtype: ir.DType) -> tuple[ir.Const, ir.Const]:
         return ir.Const(dtype.limits[0], dtype), ir.Const(dtype.limits[1], dtype)
     import ml_dtypes
 
-    facts = ml_dtypes.finfo(getattr(ml_dtypes, dtype.name, dtype.name))
+    facts = ml_dtypes.finfo(getattr(ml_dtypes, dtype.name, dtype.name))  # type: ignore[no-untyped-call]
     return ir.Const(float(facts.min), dtype), ir.Const(float(facts.max), dtype)
 
 

@@ -13,9 +13,9 @@ from tegula.tilelang.frontend.values import size_symbol
 from tegula.tilelang.language.customize import alias
 
 __all__ = [
-    *("Buffer", "FragmentBuffer", "LocalBuffer", "SharedBuffer", "StridedTensor", "Tensor", "const", "dynamic"),
-    *("handle", "make_tensor", "make_tensor_from_addr", "match_buffer", "ptr", "symbolic"),
-]
+    "Buffer", "FragmentBuffer", "LocalBuffer", "SharedBuffer", "StridedTensor", "Tensor", "const", "dynamic", "handle",
+    "make_tensor", "make_tensor_from_addr", "match_buffer", "ptr", "symbolic",
+]  # fmt: skip
 
 
 class TensorType:

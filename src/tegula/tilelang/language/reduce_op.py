@@ -15,9 +15,9 @@ from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, expr_of
 
 __all__ = [
-    *("cummax", "cumsum", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor"),
-    *("reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum"),
-]
+    "cummax", "cumsum", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor",
+    "reduce_max", "reduce_min", "reduce_sum",
+]  # fmt: skip
 
 OPERATORS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
 
@@ -70,9 +70,7 @@ def _result_tile(out: Any, source: tiles.Tile, axis: int) -> tuple[tiles.Tile, l
     longer = [place for place, extent in enumerate(kept) if extent != 1]
     if target.shape != tuple(kept[place] for place in longer):
         have = f"{source.buffer.name} of shape {source.shape} along dim {axis} gives {kept}"
-        raise KernelError(
-            f"Invalid reduce output shape: reducing {have}, but {target.buffer.name} is {target.region.shape}"
-        )
+        raise KernelError(f"reducing {have}, but the output {target.buffer.name} is {target.region.shape}")
     return target, longer
 
 

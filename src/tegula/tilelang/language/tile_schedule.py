@@ -7,7 +7,7 @@ from typing import Any
 
 from tegula.tilelang.carver.arch import driver
 from tegula.tilelang.frontend.functions import Macro
-from tegula.tilelang.frontend.values import PrimExpr, binary, wrap
+from tegula.tilelang.frontend.values import binary, wrap
 from tegula.tilelang.language.allocate import alloc_var
 from tegula.tilelang.math import cdiv
 
@@ -57,12 +57,12 @@ class PersistentTileScheduler:
         return (along, across) if self.column_major else (across, along)
 
     @property
-    def linear_idx(self) -> PrimExpr:
+    def linear_idx(self) -> Any:
         """The number of the current tile."""
         return self._tile[0]
 
     @property
-    def current_iter(self) -> PrimExpr:
+    def current_iter(self) -> Any:
         """How many tiles this worker has done."""
         return self._trip[0]
 

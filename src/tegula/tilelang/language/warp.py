@@ -19,12 +19,11 @@ from tegula.tilelang.language.kernel import get_thread_binding
 from tegula.tilelang.language.reduce_op import Monoid
 
 __all__ = [
-    *("activemask", "all_sync", "any_sync", "attr", "ballot", "ballot_sync", "comm_reducer", "match_all_sync"),
-    *("match_any_sync", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shuffle_elect", "sync_warp"),
-    *("tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down"),
-    *("tvm_warp_shuffle_up", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min"),
-    "warp_reduce_sum",
-]
+    "activemask", "all_sync", "any_sync", "attr", "ballot", "ballot_sync", "comm_reducer", "match_all_sync",
+    "match_any_sync", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shuffle_elect", "sync_warp",
+    "tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up",
+    "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
+]  # fmt: skip
 
 _ALL = 0xFFFFFFFF
 
@@ -139,7 +138,7 @@ warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ("bitand", "bitor")
 
 
 @dataclass(frozen=True)
-class comm_reducer:  # noqa: N801
+class comm_reducer:
     """A commutative function and its identity, for `tvm_thread_allreduce`."""
 
     combiner: Callable[[Any, Any], Any]

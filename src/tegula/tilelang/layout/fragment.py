@@ -15,11 +15,18 @@ from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, plain, wrap
 from tegula.tilelang.layout.layout import Layout, as_indices
 
-__all__ = ["Fragment", "make_fully_replicated_layout_fragment"]
+__all__ = [
+    "Fragment", "make_fully_replicated_layout_fragment", "make_gemm_fragment_8x8", "make_gemm_fragment_8x8_transposed",
+]  # fmt: skip
 
 _NUMPY: dict[str, Any] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "cast": np.positive},
-    **{"floordiv": np.floor_divide, "floormod": np.remainder},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "cast": np.positive,
+    "floordiv": np.floor_divide,
+    "floormod": np.remainder,
 }
 
 
@@ -86,10 +93,35 @@ class Fragment(Layout):
         """How many threads hold it."""
         return self.holder.range.high + 1
 
+    def _thread_of(self, indices: Sequence[Any], copy: Any) -> Any:
+        values = dict(zip((*self.vars, self.copy), as_indices([*indices, copy]), strict=True))
+        return wrap(ir.substitute(self.holder, values))
+
+    def repeat(self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True) -> Fragment:
+        """A larger tile made of such tiles, which take further threads or else further registers."""
+        shape, order = self.get_input_shape(), slice(None, None, 1 if lower_dim_first else -1)
+
+        def thread(*indices: Any) -> Any:
+            pairs = list(zip(indices, shape, strict=False))
+            tile = flatten(as_indices([i // n for i, n in pairs])[order], as_indices(repeats)[order])
+            own = self._thread_of([i % n for i, n in pairs], indices[-1] if self.copies > 1 else 0)
+            return own + wrap(tile) * self.get_thread_size() if repeat_on_thread else own
+
+        larger = [size * count for size, count in zip(shape, repeats, strict=True)]
+        return Fragment(larger, forward_thread_fn=thread, replicate=self.copies)
+
+    def replicate(self, replicate: int) -> Fragment:
+        """The same tile held so many times, by further threads."""
+
+        def thread(*indices: Any) -> Any:
+            *place, copy = indices
+            return self._thread_of(place, copy % self.copies) + copy // self.copies * self.get_thread_size()
+
+        return Fragment(self.get_input_shape(), None, thread, self.copies * replicate) if replicate > 1 else self
+
     def map_forward_thread(self, indices: Sequence[Any]) -> list[Any]:
         """The thread that holds an element's first copy."""
-        values = {self.copy: ir.ZERO, **dict(zip(self.vars, as_indices(indices), strict=True))}
-        return [plain(ir.substitute(self.holder, values))]
+        return [plain(self._thread_of(indices, 0).expr)]
 
     def for_block(self, extents: Sequence[ir.Expr]) -> FragmentLayout | None:
         """The same threads as digits, for a tile of the open kernel; None if digits cannot say it."""
@@ -101,7 +133,9 @@ class Fragment(Layout):
         if table is None:
             return None
         table = np.broadcast_to(table, shape)
-        threads, registers, rebuilt = [], [], 0
+        threads: list[tuple[int, Digit]] = []
+        registers: list[tuple[int, Digit]] = []
+        rebuilt: Any = 0
         for axis in reversed(range(len(shape))):
             runs = _runs(table[tuple(slice(None) if other == axis else 0 for other in range(len(shape)))])
             if runs is None:
@@ -126,3 +160,13 @@ def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment
         return indices[-1] if threads > 1 else 0, flatten(as_indices(indices[: len(extents)]), extents)
 
     return Fragment(buffer.shape, place, replicate=threads)
+
+
+def make_gemm_fragment_8x8() -> Fragment:
+    """The block that a warp's matrix instructions are made of: each thread holds two neighbours in a row."""
+    return Fragment((8, 8), lambda i, j: (i * 4 + j // 2, j % 2))
+
+
+def make_gemm_fragment_8x8_transposed() -> Fragment:
+    """As `make_gemm_fragment_8x8`, with the two neighbours in a column."""
+    return Fragment((8, 8), lambda i, j: (j * 4 + i // 2, i % 2))

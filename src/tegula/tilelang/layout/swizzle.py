@@ -10,9 +10,9 @@ from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.layout.layout import Layout, as_indices
 
 __all__ = [
-    *("make_full_bank_swizzled_layout", "make_half_bank_swizzled_layout", "make_linear_layout"),
-    *("make_quarter_bank_swizzled_layout", "make_swizzled_layout", "make_wgmma_swizzled_layout"),
-]
+    "make_full_bank_swizzled_layout", "make_half_bank_swizzled_layout", "make_linear_layout",
+    "make_quarter_bank_swizzled_layout", "make_swizzled_layout", "make_wgmma_swizzled_layout",
+]  # fmt: skip
 
 
 def get_swizzle_layout(row_idx: Any, col_idx: Any, row_size: int, dtype: Any, swizzle_bytes: int | None = None) -> Any:

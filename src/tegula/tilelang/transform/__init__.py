@@ -15,5 +15,8 @@ def simplify_prim_func(func: Any) -> Any:
     return func
 
 
+apply_simplify = simplify_prim_func
+
+
 def __getattr__(name: str) -> Any:
     return refusals.internal("tilelang.transform", name)

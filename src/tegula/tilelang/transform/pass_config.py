@@ -7,34 +7,70 @@ from collections.abc import Mapping
 from contextvars import ContextVar, Token
 from typing import Any
 
-_NAMED_BY_RULE = """
-    disable_warp_specialized disable_tma_lower disable_wgmma enable_fast_math disable_fast_math device_compile_flags
-    disable_thread_storage_sync emit_line_directives disable_buffer_init_check disable_data_race_check
-    disable_prelower_semantic_check ptxas_register_usage_level enable_ptxas_verbose_output config_index_bitwidth
-    enable_reducer_plan_verbose layout_cost_model reducer_force_baseline disable_vectorize_256 enable_async_copy
-    enable_lower_ldgstg enable_lower_ldgstg_predicated enable_vectorize_planner_verbose disable_shuffle_elect
-    debug_merge_shared_memory_allocations enable_aggressive_shared_memory_merge disable_shared_memory_reuse
-    disable_loop_unswitching loop_unswitching_allow_non_trivial_else if_stmt_binding_inline_replayable_binds
-    force_let_inline ast_print_enable layout_visualization_enable layout_visualization_formats enable_dump_ir
-    storage_rewrite_detect_inplace disable_out_of_bound_warning pass_profile pass_profile_threshold_ms
-    disable_dynamic_tail_split dynamic_alignment
-"""
-_KEYS = {
-    **{f"TL_{name.upper()}": f"tl.{name}" for name in _NAMED_BY_RULE.split()},
-    "TL_DISABLE_SAFE_MEMORY_ACCESS": "tl.disable_safe_memory_legalize",
-    "TL_DUMP_IR_DIR": "tl.dump_ir_path",
-    "TL_SIMPLIFY": "tl.Simplify",
-    "TL_SIMPLIFY_ENABLE_LET_INLINE": "enable_simplify_let_inline",
-    "TIR_DISABLE_CSE": "tirx.disable_cse_tir",
-    "TIR_SIMPLIFY": "tirx.Simplify",
-    **{
-        f"TIR_{name.upper()}": f"tirx.{name}"
-        for name in ("disable_storage_rewrite", "disable_vectorize", "use_async_copy", "merge_static_smem", "noalias")
-    },
-    "CUDA_KERNELS_OUTPUT_DIR": "cuda.kernels_output_dir",
-}
 
-PassConfigKey: Any = enum.StrEnum("PassConfigKey", _KEYS)  # type: ignore[misc]
+class PassConfigKey(enum.StrEnum):
+    """Each key equals its string: `TL_DISABLE_WGMMA` is "tl.disable_wgmma"."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
+        return name.lower().replace("tl_", "tl.", 1).replace("tir_", "tirx.", 1)
+
+    # Those that Tegula follows.
+    TL_DISABLE_WARP_SPECIALIZED = enum.auto()
+    TL_DISABLE_TMA_LOWER = enum.auto()
+    TL_DISABLE_WGMMA = enum.auto()
+    TL_ENABLE_FAST_MATH = enum.auto()
+    TL_DISABLE_FAST_MATH = enum.auto()
+    TL_DEVICE_COMPILE_FLAGS = enum.auto()
+    TL_DISABLE_THREAD_STORAGE_SYNC = enum.auto()
+
+    # Those that steer TVM's passes or ask for reports. They cannot change a result.
+    TL_AST_PRINT_ENABLE = enum.auto()
+    TL_CONFIG_INDEX_BITWIDTH = enum.auto()
+    TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = enum.auto()
+    TL_DISABLE_BUFFER_INIT_CHECK = enum.auto()
+    TL_DISABLE_DATA_RACE_CHECK = enum.auto()
+    TL_DISABLE_DYNAMIC_TAIL_SPLIT = enum.auto()
+    TL_DISABLE_LOOP_UNSWITCHING = enum.auto()
+    TL_DISABLE_OUT_OF_BOUND_WARNING = enum.auto()
+    TL_DISABLE_PRELOWER_SEMANTIC_CHECK = enum.auto()
+    TL_DISABLE_SHARED_MEMORY_REUSE = enum.auto()
+    TL_DISABLE_SHUFFLE_ELECT = enum.auto()
+    TL_DISABLE_VECTORIZE_256 = enum.auto()
+    TL_DYNAMIC_ALIGNMENT = enum.auto()
+    TL_EMIT_LINE_DIRECTIVES = enum.auto()
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = enum.auto()
+    TL_ENABLE_ASYNC_COPY = enum.auto()
+    TL_ENABLE_DUMP_IR = enum.auto()
+    TL_ENABLE_LOWER_LDGSTG = enum.auto()
+    TL_ENABLE_LOWER_LDGSTG_PREDICATED = enum.auto()
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = enum.auto()
+    TL_ENABLE_REDUCER_PLAN_VERBOSE = enum.auto()
+    TL_ENABLE_VECTORIZE_PLANNER_VERBOSE = enum.auto()
+    TL_FORCE_LET_INLINE = enum.auto()
+    TL_IF_STMT_BINDING_INLINE_REPLAYABLE_BINDS = enum.auto()
+    TL_LAYOUT_COST_MODEL = enum.auto()
+    TL_LAYOUT_VISUALIZATION_ENABLE = enum.auto()
+    TL_LAYOUT_VISUALIZATION_FORMATS = enum.auto()
+    TL_LOOP_UNSWITCHING_ALLOW_NON_TRIVIAL_ELSE = enum.auto()
+    TL_PASS_PROFILE = enum.auto()
+    TL_PASS_PROFILE_THRESHOLD_MS = enum.auto()
+    TL_PTXAS_REGISTER_USAGE_LEVEL = enum.auto()
+    TL_REDUCER_FORCE_BASELINE = enum.auto()
+    TL_STORAGE_REWRITE_DETECT_INPLACE = enum.auto()
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    TL_DUMP_IR_DIR = "tl.dump_ir_path"
+    TL_SIMPLIFY = "tl.Simplify"
+    TL_SIMPLIFY_ENABLE_LET_INLINE = "enable_simplify_let_inline"
+    TIR_DISABLE_CSE = "tirx.disable_cse_tir"
+    TIR_SIMPLIFY = "tirx.Simplify"
+    TIR_DISABLE_STORAGE_REWRITE = enum.auto()
+    TIR_DISABLE_VECTORIZE = enum.auto()
+    TIR_USE_ASYNC_COPY = enum.auto()
+    TIR_MERGE_STATIC_SMEM = enum.auto()
+    TIR_NOALIAS = enum.auto()
+    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
+
 
 _entered: ContextVar[PassContext | None] = ContextVar("pass context", default=None)
 

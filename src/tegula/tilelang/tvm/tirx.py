@@ -1,21 +1,17 @@
 """TVM's expressions, as the values of the language. Its statements and their visitors are refused by name."""
 
-import sys
 from typing import Any
 
 from tegula.tilelang import refusals
 from tegula.tilelang.frontend import vectors
-from tegula.tilelang.frontend.buffers import Buffer, BufferLoad, BufferRegion
 from tegula.tilelang.frontend.dtypes import DataType
-from tegula.tilelang.frontend.functions import PrimFunc
-from tegula.tilelang.frontend.values import FloatImm, IntImm, PrimExpr, Var, expr_of, size_symbol, wrap
-from tegula.tilelang.language.builtin import call_extern, call_pure_extern
+from tegula.tilelang.frontend.values import expr_of, size_symbol, wrap
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS
 
 __all__ = [
-    *("Buffer", "BufferLoad", "BufferRegion", "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var"),
-    *("call_extern", "call_pure_extern", "const", "convert"),
-]
+    "Buffer", "BufferLoad", "BufferRegion", "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var",
+    "call_extern", "call_pure_extern", "const", "convert",
+]  # fmt: skip
 
 SizeVar = size_symbol
 
@@ -27,9 +23,8 @@ def const(value: Any, dtype: Any = None) -> Any:
 
 convert = const
 
-# The submodules that programs import these same names from.
-op = expr = sys.modules[f"{__name__}.op"] = sys.modules[f"{__name__}.expr"] = sys.modules[__name__]
 __path__: list[str] = []
+"""It has submodules in TVM; see `paths`."""
 
 
 def __getattr__(name: str) -> Any:
