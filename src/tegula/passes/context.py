@@ -117,7 +117,7 @@ class Context:
         match expr:
             case ir.Apply("add" | "sub" | "neg"):
                 form = linear_form(expr)
-                terms = (term * factor for term, factor in form.terms.items())
+                terms = (term * abs(factor) for term, factor in form.terms.items())
                 return form.constant % power == 0 and all(self.assume_multiple(term, power) for term in terms)
             case ir.Apply("mul", factors):
                 own = [min(factor.range.multiple & -factor.range.multiple, power) for factor in factors]
