@@ -1,9 +1,9 @@
-"""A random program as the source of a module whose `launch(inputs, outputs)` runs it."""
+"""A random program as the source of a module whose `launch(inputs, outputs)` runs it. The inputs have margins."""
 
 from contextlib import contextmanager
 from itertools import count
 
-from .programs import BATCH, VARIABLES, Assign, Branch, Combine, Dot, Load, Loop, Op, Store
+from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Load, Loop, Op, Store
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "//", "mod": "%", "and": "&", "xor": "^", "shl": "<<", "shr": ">>",
@@ -93,13 +93,16 @@ class _Triton(_Writer):
         self.lines += ["import tegula.triton as triton", "import tegula.triton.language as tl", "@triton.jit"]
         parameters = ", ".join(f"{x}, {x}_rows, {x}_cols, {x}_batch, {x}_row, {x}_col" for x in self.tensors)
         with self.under(f"def kernel({parameters}, n):"):
+            for x in list(self.tensors)[: len(self.program.inputs)]:
+                self.line(f"{x} += {MARGIN} * ({x}_row + {x}_col)")
             self.line("px, py = tl.program_id(0), tl.program_id(1)")
             self.line("i, j = tl.arange(0, {}), tl.arange(0, {})".format(*self.program.tile))
             for name, (dtype, axes) in VARIABLES.items():
                 self.line(f"{name} = tl.full({self.shape(axes)}, 1, tl.{dtype})")
             self.block(self.program.body)
         with self.under("def launch(inputs, outputs):"):
-            self.line("arguments = [item for x in inputs + outputs for item in (x, *x.shape[1:], *x.stride())]")
+            self.line(f"pairs = zip(inputs + outputs, {[(t.rows, t.cols) for t in self.tensors.values()]})")
+            self.line("arguments = [item for x, shape in pairs for item in (x, *shape, *x.stride())]")
             self.line(
                 f"kernel[{self.program.grid}](*arguments, {self.program.n}, num_warps={self.program.threads // 32})"
             )
@@ -209,6 +212,7 @@ class _TileLang(_Writer):
                 self.line(f"T.fill({name}, 1)")
             self.block(self.program.body)
         with self.under("def launch(inputs, outputs):"):
+            self.line(f"inputs = [x[:, {MARGIN}:-{MARGIN}, {MARGIN}:-{MARGIN}] for x in inputs]")
             self.line(f"tilelang.compile(kernel)(*inputs, *outputs, {self.program.n}, 0)")
         return "\n".join([*self.lines, ""])
 

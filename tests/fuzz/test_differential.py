@@ -6,6 +6,7 @@
 import os
 import runpy
 import time
+import traceback
 from itertools import count
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 from tegula.errors import ResourceError
 
-from .programs import BATCH, MARGIN, generate, smaller
+from .programs import BATCH, generate, smaller
 from .reference import UNTOUCHED, Unsuitable, evaluate, inputs_for
 from .sources import source_of
 
@@ -23,21 +24,21 @@ SHRINKING_SECONDS = float(os.environ.get("TEGULA_FUZZ_SHRINK", "60"))
 _serials = count()
 
 
-def placed(values, tensor, device, margin):
-    """A tensor with the given padding and order, inside its margins; and all of its memory."""
+def placed(values, tensor, device):
+    """Values with a tensor's type, order and padding; and all of their memory."""
+    rows, cols = values.shape[1:]
     values = torch.as_tensor(values).to(getattr(torch, tensor.dtype))
     values = values.mT if tensor.column_major else values
     memory = torch.nn.functional.pad(values, (0, tensor.padding), value=UNTOUCHED).contiguous().to(device)
-    whole = memory.mT if tensor.column_major else memory
-    return whole[:, margin : margin + tensor.rows, margin : margin + tensor.cols], memory
+    return (memory.mT if tensor.column_major else memory)[:, :rows, :cols], memory
 
 
 def fault(program, device, folder):
     """What goes wrong with a program, as its kind and a report; or None."""
     arrays = inputs_for(program)
     expected = evaluate(program, arrays)
-    inputs = [placed(array, tensor, device, MARGIN)[0] for array, tensor in zip(arrays, program.inputs, strict=True)]
-    blanks = (placed(np.full((BATCH, t.rows, t.cols), UNTOUCHED), t, device, 0) for t in program.outputs)
+    inputs = [placed(array, tensor, device)[0] for array, tensor in zip(arrays, program.inputs, strict=True)]
+    blanks = (placed(np.full((BATCH, t.rows, t.cols), UNTOUCHED), t, device) for t in program.outputs)
     outputs, memories = zip(*blanks, strict=True)
     path = folder / f"program_{next(_serials)}.py"
     path.write_text(source := source_of(program, [x.stride() for x in (*inputs, *outputs)]))
@@ -46,9 +47,9 @@ def fault(program, device, folder):
     except ResourceError as error:
         raise Unsuitable from error
     except Exception as error:
-        return type(error), f"{type(error).__name__}: {error}\n\n{path}\n{source}"
+        return type(error), f"{''.join(traceback.format_exception(error, limit=-4))}\n{path}\n{source}"
     for number, (memory, values, tensor) in enumerate(zip(memories, expected, program.outputs, strict=True)):
-        wanted = placed(values, tensor, "cpu", 0)[1]
+        wanted = placed(values, tensor, "cpu")[1]
         if len(wrong := (memory.cpu() != wanted).nonzero()):
             at = tuple(wrong[0].tolist())
             summary = f"{len(wrong)} wrong elements, such as y{number}{list(at)} = {memory[at]}, not {wanted[at]}"

@@ -7,6 +7,7 @@ rearranged.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import gcd
@@ -86,14 +87,28 @@ def proves(condition: Expr) -> bool:
 
 
 def simplify(root: Expr) -> Expr:
-    for node in nodes(root, skip=lambda node: node.simplified is not False):
-        rebuilt = node.with_args(tuple(map(_known, node.args)))
+    if root.simplified is not False:
+        return _known(root)
+    order = list(nodes(root, skip=lambda node: node.simplified is not False))
+    uses = Counter(arg for node in order for arg in node.args)
+    # A long sum is put in order once, at its top, and not again at each of its terms.
+    parts = {arg for node in order if _is_sum(node) for arg in node.args if uses[arg] == 1 and _is_sum(arg)}
+    unordered: dict[Expr, Expr] = {}
+    for node in order:
+        rebuilt = node.with_args(tuple(unordered[arg] if arg in unordered else _known(arg) for arg in node.args))
+        if node in parts:
+            unordered[node] = rebuilt
+            continue
         result = _known(rebuilt) if rebuilt.simplified is not False else _simplify_node(rebuilt)
         if result.simplified is False:
             result.simplified = True
         if result is not node:
             node.simplified = result
     return _known(root)
+
+
+def _is_sum(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype.is_integer
 
 
 def _known(node: Expr) -> Expr:

@@ -62,9 +62,12 @@ def expressions(stmt: Stmt) -> list[Expr]:
     return [item for item in items if isinstance(item, Expr)]
 
 
-def accesses(stmt: Stmt) -> list[Access]:
+def accesses(stmt: Stmt) -> tuple[Access, ...]:
     """The loads and addresses in a statement's own operands."""
-    return [node for node in nodes(*expressions(stmt)) if isinstance(node, Access)]
+    if "_accesses" not in stmt.__dict__:
+        stmt.__dict__["_accesses"] = tuple(node for node in nodes(*expressions(stmt)) if isinstance(node, Access))
+    known: tuple[Access, ...] = stmt.__dict__["_accesses"]
+    return known
 
 
 def free_vars(block: Iterable[Stmt]) -> set[Var]:
@@ -139,13 +142,21 @@ def own_effects(stmt: Stmt) -> Effects:
 
 def effects(*stmts: Stmt) -> Effects:
     """The effects of statements and of everything inside them."""
-    total = Effects()
-    for stmt in stmts:
-        if (known := stmt.__dict__.get("_effects")) is None:
-            known = own_effects(stmt) | effects(*(inner for block in blocks(stmt) for inner in block))
-            stmt.__dict__["_effects"] = known
-        total |= known
-    return total
+    return _joined([_effects_of(stmt) for stmt in stmts])
+
+
+def _effects_of(stmt: Stmt) -> Effects:
+    if "_effects" not in stmt.__dict__:
+        inside = (_effects_of(inner) for block in blocks(stmt) for inner in block)
+        stmt.__dict__["_effects"] = _joined([own_effects(stmt), *inside])
+    known: Effects = stmt.__dict__["_effects"]
+    return known
+
+
+def _joined(parts: list[Effects]) -> Effects:
+    if len(parts) == 1:
+        return parts[0]
+    return Effects(frozenset().union(*(p.reads for p in parts)), frozenset().union(*(p.writes for p in parts)))
 
 
 def map_blocks(stmt: _S, change: Callable[[Block], Iterable[Stmt]]) -> _S:

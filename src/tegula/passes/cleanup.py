@@ -12,6 +12,7 @@ from tegula.ir.simplify import proves, simplify
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
 
 _LONGEST_FORMULA = 160
+_MOST_NAMES = 8
 _Values = ChainMap[ir.Expr, ir.Expr]
 """What stands for a variable, or for the load of a local scalar. An entry for itself hides an outer one."""
 
@@ -78,6 +79,8 @@ class _Propagation:
                     stmt = replace(stmt, value=name)
                 values[_scalar(target.buffer)] = stmt.value if _travels(stmt.value) else _scalar(target.buffer)
                 yield stmt
+            case ir.Store() if _is_idle(stmt):
+                pass
             case ir.If(ir.Const(taken), then, otherwise):
                 yield from self.block(with_new_bindings(then if taken else otherwise), values)
             case ir.For(_, start, stop) if proves(stop <= start):
@@ -86,6 +89,9 @@ class _Propagation:
                 yield from self.block(with_new_bindings(substitute_everywhere(body, {var: start})), values)
             case ir.While(ir.Const(False)) | ir.Assert(ir.Const(True)):
                 pass
+            case ir.Parallel():
+                self._forget(stmt, values)
+                yield ir.map_blocks(stmt, lambda inner: self.block(_as_one_store(inner), values.new_child()))
             case _:
                 values.update({var: var for var in ir.bound_by(stmt)})
                 if not isinstance(stmt, ir.If | ir.Threads):
@@ -125,6 +131,25 @@ def _knows_more(var: ir.Var, value: ir.Expr) -> bool:
         return False
     divides = var.range.multiple != 0 and value.range.multiple % var.range.multiple == 0
     return not (divides and value.range.within(var.range.low, var.range.high))
+
+
+def _as_one_store(block: ir.Block) -> ir.Block:
+    """A few names for elements of fragments and then a store, as the store alone: the form that other passes know."""
+    lets = [stmt for stmt in block[:-1] if isinstance(stmt, ir.Let) and not _knows_more(stmt.var, stmt.value)]
+    if not 0 < len(lets) == len(block) - 1 <= _MOST_NAMES or not isinstance(block[-1], ir.Store):
+        return block
+    if any(buffer.scope is not ir.Scope.FRAGMENT for buffer in ir.effects(*lets).reads):
+        return block
+    if any(let.var in buffer.vars for buffer in ir.buffers(block) for let in lets):
+        return block
+    store = block[-1:]
+    for let in reversed(lets):
+        store = ir.substitute_in(store, {let.var: let.value})
+    return store
+
+
+def _is_idle(store: ir.Store) -> bool:
+    return store.target.buffer.scope is ir.Scope.FRAGMENT and store.value is store.target.load
 
 
 def _runs_once(loop: ir.For) -> bool:
