@@ -92,7 +92,9 @@ def _accumulated(value: Any, dtype: types.dtype | None, gather: Callable[[tensor
     """Work in 32 bits at least. A float result is rounded back, once; an integer one stays wide unless `dtype` says."""
     (value,) = _operands(value if dtype is None else convert(value, dtype))
     total = gather(_widened(value))
-    return total if dtype is None and value.dtype.is_int() else convert(total, value.dtype)
+    if dtype is None and value.dtype.is_int():
+        return total
+    return convert(total & 1 if value.dtype.is_bool() else total, value.dtype)
 
 
 @method

@@ -14,7 +14,7 @@ from tegula.triton.frontend.tile import formula, method, settled, static_axis, t
 
 __all__ = [
     "broadcast", "broadcast_to", "cat", "expand_dims", "flip", "gather", "interleave", "item", "join", "permute",
-    "ravel", "reshape", "split", "trans", "view",
+    "ravel", "reshape", "split", "squeeze", "trans", "unsqueeze", "view",
 ]  # fmt: skip
 
 
@@ -40,6 +40,21 @@ def expand_dims(input: Any, axis: int | Sequence[int]) -> tensor:
     extents = iter(value.shape)
     shape = [1 if index in new else next(extents) for index in range(rank)]
     return formula(value, shape, lambda coords: value.at([c for index, c in enumerate(coords) if index not in new]))
+
+
+@method
+def unsqueeze(x: Any, dim: int) -> tensor:
+    """Insert an axis of extent 1."""
+    return expand_dims(x, dim)
+
+
+@method
+def squeeze(x: tensor, dim: int) -> tensor:
+    """Remove an axis of extent 1."""
+    axis = static_axis(dim, len(x.shape))
+    if x.shape[axis] != 1:
+        raise ValueError(f"cannot squeeze axis {axis} of {x}: its extent is not 1")
+    return reshape(x, [*x.shape[:axis], *x.shape[axis + 1 :]])
 
 
 @method

@@ -129,9 +129,15 @@ class Autotuner(KernelInterface):
         def launch(config: Config) -> None:
             keywords = self._with(config, args, kwargs)
             self._before({**named, **keywords})
-            self.fn.run(*args, grid=grid, **keywords)
-            if self.post_hook:
-                self.post_hook({**named, **keywords}, exception=None)
+            failure = None
+            try:
+                self.fn.run(*args, grid=grid, **keywords)
+            except Exception as error:
+                failure = error
+                raise
+            finally:
+                if self.post_hook:
+                    self.post_hook({**named, **keywords}, exception=failure)
 
         def build(config: Config) -> Trial:
             trial = self.fn.trial(*args, grid=grid, **self._with(config, args, kwargs))

@@ -51,6 +51,9 @@ class TensorWrapper:
     def clone(self) -> TensorWrapper:
         return TensorWrapper(self.base.clone(), self.dtype)
 
+    def new_empty(self, size: Any) -> TensorWrapper:
+        return TensorWrapper(self.base.new_empty(size), self.dtype)
+
     def to(self, device: Any) -> TensorWrapper:
         return TensorWrapper(self.base.to(device), self.dtype)
 

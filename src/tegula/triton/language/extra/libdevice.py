@@ -157,7 +157,7 @@ def _reinterpretation(source: types.dtype, result: types.dtype, x: Any) -> tenso
 
 
 def _refusal(name: str, *operands: Any) -> tensor:
-    raise CompileError(f"libdevice.{name} is not supported", hint="see docs/triton.md for those that are")
+    raise CompileError(f"libdevice.{name} is not supported")
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
