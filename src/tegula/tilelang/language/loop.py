@@ -11,7 +11,7 @@ from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.tilelang.frontend import control, loops
 from tegula.tilelang.frontend.buffers import unflatten
-from tegula.tilelang.frontend.control import Loop
+from tegula.tilelang.frontend.control import Loop, thread_return
 from tegula.tilelang.frontend.loops import serial
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
