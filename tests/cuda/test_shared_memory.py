@@ -105,6 +105,29 @@ def test_softmax_takes_one_barrier_for_each_reduction(lower):
     assert len(lowered.calls("convert_pair")) == 1
 
 
+def test_the_consumers_of_a_producer_still_get_their_barriers(lower, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 256), "float16"), b: T.Tensor((256, 64), "float16"), c: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            left = T.alloc_shared((64, 64), "float16")
+            right = T.alloc_shared((64, 64), "float16")
+            flipped = T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(a[0, k * 64], left)
+                T.copy(b[k * 64, 0], right)
+                for i, j in T.Parallel(64, 64):
+                    flipped[i, j] = right[63 - i, j]
+                T.gemm(left, flipped, total)
+            T.copy(total, c)
+
+    assert len(lower(kernel).calls("barrier_sync")) == 2
+    a, b = (torch.randint(-3, 4, shape, device=device).half() for shape in [(64, 256), (256, 64)])
+    expected = a.float() @ b.reshape(4, 64, 64).flip(1).reshape(256, 64).float()
+    assert torch.equal(tilelang.compile(kernel, out_idx=[2])(a, b), expected)
+
+
 def two_stages(size, overlapping):
     @T.prim_func
     def kernel(x: T.Tensor((size,), "float32"), y: T.Tensor((size,), "float32"), z: T.Tensor((size,), "float32")):

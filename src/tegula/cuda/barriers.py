@@ -58,7 +58,9 @@ class _Placer:
         pieces = []
         for run in side_by_side(block):
             parts = [self.statement(stmt, group) for stmt in run]
-            pieces += [_either(run, parts)] if len(run) > 1 and any(map(synchronizes_itself, run)) else parts
+            if len(run) > 1 and any(map(synchronizes_itself, run)):
+                parts = [_either([stmt for part in parts for stmt in part.stmts], parts)]
+            pieces += parts
         return _spaced(pieces, self)
 
     def joined(self, pieces: list[_Stretch]) -> _Stretch:
@@ -199,7 +201,7 @@ def _fence_asynchronous_readers(body: ir.Block, background: Background) -> ir.Bl
         if isinstance(stmt, ir.Call) and stmt.name == "cp_async_wait":
             return not read.isdisjoint(background.copy_targets)
         writes = is_plain(stmt) or (isinstance(stmt, ir.Call) and stmt.name in ("move", "stmatrix"))
-        return writes and not read.isdisjoint(ir.effects(stmt).writes)
+        return writes and not isinstance(stmt, ir.MatmulWait) and not read.isdisjoint(ir.effects(stmt).writes)
 
     def visit(block: ir.Block) -> Iterator[ir.Stmt]:
         writer = None

@@ -16,7 +16,8 @@ import numpy as np
 from tegula import ir
 from tegula.cuda.tables import Table, can_tabulate, tabulate
 from tegula.layout import Digit, FragmentLayout
-from tegula.layout.fragment import copies, weighted
+from tegula.layout.fragment import Index, copies, weighted
+from tegula.targets import WARP
 
 TINY = 16
 """So few registers may be indexed at run time, and so few elements may be kept by every thread."""
@@ -173,13 +174,28 @@ def serves(loop: FragmentLayout, held: FragmentLayout, use: Use) -> bool:
     spread = {digit.axis for digit in held.threads} - {None}
     if not spread and held.register_count <= TINY:
         return True
+    return _is_within_reach(loop, held, use, 1)
+
+
+def serves_by_shuffle(loop: FragmentLayout, held: FragmentLayout, use: Use) -> bool:
+    """Whether each trip's element is held in its own warp, and in the same register for all threads."""
+    simple = not use.writes and not use.serial and len(use.known) == len(use.indices)
+    return simple and loop.padded_shape == loop.shape and _is_within_reach(loop, held, use, WARP)
+
+
+def holder(held: FragmentLayout, indices: Sequence[Index], thread: Index | int) -> Index:
+    """The thread that holds an element: of its copies, the one that is nearest to the given thread."""
+    digits = ((indices[d.axis] // d.stride % d.extent * w) for d, w in weighted(held.threads) if d.axis is not None)
+    found: Index = sum(digits, held.copy_number(thread))
+    return found
+
+
+def _is_within_reach(loop: FragmentLayout, held: FragmentLayout, use: Use, reach: int) -> bool:
+    spread = {digit.axis for digit in held.threads} - {None}
     if not spread <= use.known.keys() or (len(use.known) < len(use.indices) and held.register_count > TINY):
         return False
-    counts = loop.thread_count, loop.register_count, *(len(trips) for _, trips in use.serial)
-    return prod(counts) <= _MOST_POINTS and _serves_everywhere(loop, held, use)
-
-
-def _serves_everywhere(loop: FragmentLayout, held: FragmentLayout, use: Use) -> bool:
+    if loop.thread_count * loop.register_count * prod(len(trips) for _, trips in use.serial) > _MOST_POINTS:
+        return False
     ranges = range(loop.thread_count), range(loop.register_count), *(trips for _, trips in use.serial)
     thread, register, *serial = np.ix_(*ranges)
     coords = loop.element(thread, register)
@@ -191,16 +207,13 @@ def _serves_everywhere(loop: FragmentLayout, held: FragmentLayout, use: Use) -> 
     for axis, index in indices.items():
         live = live & (index >= 0) & (index < held.shape[axis])
 
-    def fails(digit: Digit, wanted: Table) -> bool:
-        assert digit.axis is not None
-        return bool((live & (indices[digit.axis] // digit.stride % digit.extent != wanted % digit.extent)).any())
-
-    spread = {digit.axis for digit in held.threads}
-    fixed = [d for d in held.registers if d.axis in spread or (d.axis in indices and held.register_count > TINY)]
-    return not (
-        any(fails(digit, thread // weight) for digit, weight in weighted(held.threads) if digit.axis is not None)
-        or any(fails(digit, indices[digit.axis][:1] // digit.stride) for digit in fixed if digit.axis is not None)
-    )
+    owner = holder(held, [indices.get(axis, thread * 0) for axis in range(len(use.indices))], thread)
+    wrong = owner // reach != thread // reach
+    for extent, axis, stride in held.registers:
+        if axis in indices and (axis in spread or held.register_count > TINY or reach > 1):
+            digit = indices[axis] // stride % extent
+            wrong = wrong | (digit != digit[:1])
+    return not (live & wrong).any()
 
 
 def overwrites(loop: ir.Parallel, buffer: ir.Buffer) -> bool:

@@ -11,10 +11,12 @@ from tegula.cuda.copies import copy_as_parallel
 from tegula.cuda.frame import fragment
 from tegula.cuda.groups import Group
 from tegula.cuda.inference.sites import Serial, Site, map_sites
-from tegula.cuda.ownership import Use, image, overwrites, preimage, serves
+from tegula.cuda.ownership import Use, holder, image, overwrites, preimage, serves, serves_by_shuffle
 from tegula.errors import Loc
+from tegula.ir.simplify import simplify
 from tegula.layout import FragmentLayout, SharedLayout
 from tegula.passes.context import Context
+from tegula.targets import WARP
 
 _SWIZZLE = 128
 
@@ -26,7 +28,7 @@ def apply_layouts(
     context: Context,
 ) -> ir.Kernel:
     """Afterwards every access to a fragment is served by the layouts of the fragment and of the loop around."""
-    plan = _Plan(layouts, context)
+    plan = _Plan(layouts, kernel.thread, context)
     products = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul))
     plan.find_makers(list(sites.values()), ir.effects(*products).writes)
     results = {key: plan.serve(site) for key, site in sites.items()}
@@ -65,8 +67,8 @@ def _runs_once_only(loop: ir.Parallel) -> bool:
 
 
 class _Plan:
-    def __init__(self, layouts: dict[ir.Buffer, FragmentLayout], context: Context) -> None:
-        self.layouts, self.context = layouts, context
+    def __init__(self, layouts: dict[ir.Buffer, FragmentLayout], thread: ir.Var, context: Context) -> None:
+        self.layouts, self.thread, self.context = layouts, thread, context
         self.makers: dict[ir.Buffer, Site] = {}
         """For a fragment that one loop computes without other fragments or effects, that loop."""
         self.repeats: dict[Site, list[ir.Stmt]] = defaultdict(list)
@@ -102,6 +104,10 @@ class _Plan:
             if again := self._recomputed(buffer, site):
                 stand_ins[buffer] = again
                 continue
+            if isinstance(stmt, ir.Parallel) and self._can_shuffle(buffer, uses, site):
+                *fetches, stmt = self._shuffled(uses, stmt, site)
+                before += fetches
+                continue
             stand_ins[buffer] = twin = _shared_twin(buffer, stmt.loc)
             if not (isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer)):
                 before.append(_copy(buffer, twin, self.layouts[buffer], stmt.loc))
@@ -111,6 +117,27 @@ class _Plan:
                 self._remark(buffer, stmt.loc)
         stmt = replace(stmt, layout=layout) if isinstance(stmt, ir.Parallel) else stmt
         return [*before, *(ir.replace_buffers((stmt,), stand_ins) if stand_ins else (stmt,)), *after]
+
+    def _can_shuffle(self, buffer: ir.Buffer, uses: list[Use], site: Site) -> bool:
+        layout, held = site.layout, self.layouts[buffer]
+        if layout is None or not site.group.is_whole_warps or buffer in ir.effects(site.stmt).writes:
+            return False
+        few = len(uses) * layout.register_count <= 4 * held.register_count
+        return few and all(serves_by_shuffle(layout, held, use) for use in uses)
+
+    def _shuffled(self, uses: list[Use], loop: ir.Parallel, site: Site) -> ir.Block:
+        """A loop that takes the elements from other lanes, and then the site's own, which reads what that took."""
+        assert site.layout is not None
+        b, taken = ir.Builder(loop.loc), {}
+        for use in uses:
+            source, own = use.fragment[use.indices], fragment(use.fragment.name, use.fragment.dtype, site.layout)
+            indices = [ir.cast(index, ir.INT32) for index in use.indices]
+            lane = holder(self.layouts[use.fragment], indices, self.thread - site.group.first) % WARP
+            value = b.call_for(source.dtype, "shuffle", ir.Const(-1, ir.UINT32), source, lane, WARP, params=("idx",))
+            b.store(own.at(*loop.vars), value)
+            taken[source] = own[loop.vars]
+        body = ir.map_exprs(loop.body, lambda expr: ir.substitute(simplify(expr), taken))
+        return ir.Parallel(loop.vars, loop.shape, b.finish(), site.layout, loc=loop.loc), replace(loop, body=body)
 
     def _remark(self, buffer: ir.Buffer, loc: Loc) -> None:
         text = f"{buffer.name} passes through shared memory: other threads hold the elements that this line needs"

@@ -46,12 +46,22 @@ class _Lowering:
         """The variables that number the threads of the block and of each group."""
 
     def block(self, frame: Frame, block: ir.Block, facts: Facts) -> None:
+        waiting: list[ir.InitBarriers] = []  # neighbours share one barrier
         for run in side_by_side(block):
-            frame.b.loc = run[0].loc
-            if scopes := [stmt for stmt in run if isinstance(stmt, ir.Threads)]:
-                self.scopes(frame, scopes, frame.group.count, facts)
+            stmt = run[0]
+            if isinstance(stmt, ir.InitBarriers):
+                waiting.append(stmt)
+                continue
+            if waiting and not _is_private(stmt):
+                init_barriers(frame, waiting, self.kernel, self.ids)
+                waiting = []
+            frame.b.loc = stmt.loc
+            if isinstance(stmt, ir.Threads):
+                self.scopes(frame, [scope for scope in run if isinstance(scope, ir.Threads)], frame.group.count, facts)
             else:
-                self.statement(frame, run[0], facts)
+                self.statement(frame, stmt, facts)
+        if waiting:
+            init_barriers(frame, waiting, self.kernel, self.ids)
 
     def statement(self, frame: Frame, stmt: ir.Stmt, facts: Facts) -> None:
         match stmt:
@@ -65,8 +75,6 @@ class _Lowering:
                 lower_bulk_copy(frame, stmt)
             case ir.Barrier():
                 synchronize(frame, self.kernel, self.ids)
-            case ir.InitBarriers():
-                init_barriers(frame, stmt, self.kernel, self.ids)
             case ir.TileOp():
                 raise InternalError(f"{stmt.loc}: a {type(stmt).__name__} was left for lowering")
             case ir.For(vectorize=True) if lower_vectorized(frame, stmt, facts):
@@ -102,6 +110,11 @@ class _Lowering:
         above = [number >= group.first // unit] if group.first > frame.group.first else []
         below = [number < group.stop // unit] if group.stop < frame.group.stop else []
         b.emit(ir.If(ir.all_of(above + below), tuple(then), tuple(otherwise), loc=scope.loc))
+
+
+def _is_private(stmt: ir.Stmt) -> bool:
+    """Whether it is scalar work that no other thread can see or affect."""
+    return isinstance(stmt, ir.Let | ir.Store) and all(b.scope is ir.Scope.LOCAL for b in ir.effects(stmt).touches)
 
 
 def _numbered(expr: ir.Expr, thread: ir.Var, within_group: ir.Expr) -> ir.Expr:

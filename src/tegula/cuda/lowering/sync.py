@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tegula import ir
 from tegula.cuda.frame import Frame
 from tegula.cuda.groups import Group
@@ -48,12 +50,13 @@ def synchronize(frame: Frame, kernel: ir.Kernel, ids: BarrierIds) -> None:
         )
 
 
-def init_barriers(frame: Frame, stmt: ir.InitBarriers, kernel: ir.Kernel, ids: BarrierIds) -> None:
+def init_barriers(frame: Frame, stmts: Sequence[ir.InitBarriers], kernel: ir.Kernel, ids: BarrierIds) -> None:
     """One thread makes the mbarriers, and nobody goes on before that."""
     b = frame.b
     with b.when(ir.equal(frame.thread, 0)):
-        for number, arrivals in enumerate(stmt.counts):
-            b.call("mbarrier_init", frame.flat(stmt.barriers).at(number), arrivals)
+        for stmt in stmts:
+            for number, arrivals in enumerate(stmt.counts):
+                b.call("mbarrier_init", frame.flat(stmt.barriers).at(number), arrivals)
         if frame.gpu.tma:
             b.call("fence_barrier_init")
     if kernel.cluster > 1 and frame.group.count == kernel.threads:
