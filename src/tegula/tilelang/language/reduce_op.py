@@ -70,7 +70,7 @@ def _result_tile(out: Any, source: tiles.Tile, axis: int) -> tuple[tiles.Tile, l
     longer = [place for place, extent in enumerate(kept) if extent != 1]
     if target.shape != tuple(kept[place] for place in longer):
         have = f"{source.buffer.name} of shape {source.shape} along dim {axis} gives {kept}"
-        raise KernelError(f"reducing {have}, but the output {target.buffer.name} is {target.region.shape}")
+        raise KernelError(f"reducing {have}, but the output {target.buffer.name} has shape {target.region.shape}")
     return target, longer
 
 

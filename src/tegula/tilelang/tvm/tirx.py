@@ -4,8 +4,11 @@ from typing import Any
 
 from tegula.tilelang import refusals
 from tegula.tilelang.frontend import vectors
+from tegula.tilelang.frontend.buffers import Buffer, BufferLoad, BufferRegion
 from tegula.tilelang.frontend.dtypes import DataType
-from tegula.tilelang.frontend.values import expr_of, size_symbol, wrap
+from tegula.tilelang.frontend.functions import PrimFunc
+from tegula.tilelang.frontend.values import FloatImm, IntImm, PrimExpr, Var, expr_of, size_symbol, wrap
+from tegula.tilelang.language.builtin import call_extern, call_pure_extern
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS
 
 __all__ = [
