@@ -85,7 +85,9 @@ TG_FN u32 tg_byte_permute(u32 a, u32 b, u32 selector) {
 }
 
 //: tg_move_${bytes}
-TG_FN void tg_move_${bytes}(void* to, const void* from) { *(${word}*)to = *(const ${word}*)from; }
+TG_FN void tg_move_${bytes}(void* to, const void* from) {  // the cast alone does not always keep the access whole
+  *(${word}*)__builtin_assume_aligned(to, ${bytes}) = *(const ${word}*)__builtin_assume_aligned(from, ${bytes});
+}
 
 //: tg_zero_${bytes}
 TG_FN void tg_zero_${bytes}(void* to) { *(${word}*)to = ${word}{}; }
