@@ -1,0 +1,83 @@
+"""Reductions of an array, and of its segments."""
+
+from typing import Any
+
+from tegula.primitives.block.scan import block_scan
+from tegula.primitives.block.tile import Block, blocks, sweep, sweepers
+from tegula.primitives.elements import Columns, Element, Records, Scalar, T, Value, Variable, macro
+from tegula.primitives.formulas import Function, Operation
+from tegula.primitives.inputs import Array, PolicyChoice, operator_for, segment_offsets, take
+from tegula.primitives.programs import output, parameter, program, scratch, seed
+from tegula.tuning.policies import Policy
+
+
+@macro
+def _block_total(block: Block, op: Operation, x: Records, start: Scalar, stop: Scalar, **how: Any) -> Value:
+    monoid = op.monoid
+    own = Variable("own", monoid.dtypes, monoid.identity)
+
+    def include(element: Value) -> None:
+        own.value = monoid.combine(own.value, op.lift(element))
+
+    sweep(block, x, start, stop, include, **how)
+    return block_scan(block, monoid, lambda item: own.value).total
+
+
+@program
+def reduce_program(policy: Policy, index: str, element: Element, op: Operation) -> Any:
+    n, monoid = T.dynamic("n", index), op.monoid
+    x, first, out = parameter("x", element, n), seed(op), output("out", op.result, None)
+    parts = sweepers(n, policy)
+    partial = Columns(scratch, "partial", monoid.dtypes, parts)
+    with blocks(parts, policy) as block:
+        total = _block_total(block, op, x, 0, n, share=(block.index, parts), aligned=True)
+        if block.thread == 0:
+            partial[block.index] = total
+    with blocks(1, policy) as block:
+        own = Variable("own", monoid.dtypes, monoid.identity)
+        for part in block.spread(parts):
+            own.value = monoid.combine(own.value, partial[part])
+        total = block_scan(block, monoid, lambda item: own.value).total
+        if block.thread == 0:
+            out[0] = op.lower(monoid.combine(first, total))
+    return out.whole
+
+
+def reduce(
+    x: Array, op: str | Function = "sum", *, initial: Any = None, dtype: Any = None, policy: PolicyChoice = None
+) -> Array:
+    """Combine all elements into one, with an operator that is associative and commutative."""
+    given = take("x", x)
+    found, start = operator_for(op, given, initial, dtype, "" if given.length else "reducing no elements")
+    chosen = given.policy("reduce", policy, type_size=given.size)
+    return reduce_program(chosen, given.index, given.element, found)(given.data, *start)
+
+
+@program
+def segmented_reduce_program(policy: Policy, index: str, element: Element, op: Operation) -> Any:
+    bounds = T.dynamic("bounds")
+    x, offsets = parameter("x", element, T.dynamic("n", index)), parameter("offsets", Element(index), bounds)
+    first, out = seed(op), output("out", op.result, T.max(bounds - 1, 0))
+    with blocks(T.max(bounds - 1, 0), policy) as block:
+        total = _block_total(block, op, x, *offsets[block.index], *offsets[block.index + 1])
+        if block.thread == 0:
+            out[block.index] = op.lower(op.monoid.combine(first, total))
+    return out.whole
+
+
+def segmented_reduce(
+    x: Array,
+    offsets: Any,
+    op: str | Function = "sum",
+    *,
+    initial: Any = None,
+    dtype: Any = None,
+    policy: PolicyChoice = None,
+) -> Array:
+    """`reduce` each segment `x[offsets[i] : offsets[i + 1]]`."""
+    given = take("x", x)
+    bounds = segment_offsets(offsets, given)
+    found, start = operator_for(op, given, initial, dtype, "an empty segment" * bool((bounds[1:] == bounds[:-1]).any()))
+    chosen = given.policy("segmented_reduce", policy, type_size=given.size)
+    run = segmented_reduce_program(chosen, given.index, given.element, found)
+    return run(given.data, given.upload(bounds.astype(given.index)), *start)

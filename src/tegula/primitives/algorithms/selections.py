@@ -1,0 +1,123 @@
+"""Algorithms that keep some elements, or deal them into parts, in their order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tegula.errors import ArgumentError
+from tegula.primitives.algorithms.scans import run_edges
+from tegula.primitives.block.chain import Chain
+from tegula.primitives.block.scan import Term
+from tegula.primitives.block.tile import Tile, blocks, tiles_for
+from tegula.primitives.elements import Element, Records, Scalar, T, Value, macro
+from tegula.primitives.formulas import Formula, Function, counting, predicate
+from tegula.primitives.inputs import Array, Pairs, PolicyChoice, one_or_all, take
+from tegula.primitives.programs import output, pair_parameters, parameter, program, results
+from tegula.tuning.policies import Policy
+
+
+@macro
+def _deal(
+    policy: Policy, n: Scalar, sources: Sequence[Records], parts: int, classifier: Callable[[Tile, Records], Term]
+) -> Any:
+    """Gives the count of each part, and then each part of each source, with room to spare."""
+    outputs = [[output(f"{s.flat.name}_{part}", s.element, n) for s in sources] for part in tuple(range(parts))]
+    counts, tiles = output("counts", Element("int64", parts), None), tiles_for(n, policy)
+    chain = Chain(counting(*[n.dtype] * parts), tiles)
+    with blocks(tiles, policy) as block:
+        number = chain.ticket(block)
+        tile = Tile.numbered(block, number, n, sources[0].element)
+        held = [tile.load(source) for source in sources]
+
+        def cargo(item: Scalar) -> Value:
+            return tuple(field for side in held for field in side[item])
+
+        def emit(part: int, place: Scalar, fields: Value) -> None:
+            split = sources[0].element.fields
+            for target, value in zip(outputs[part], (fields[:split], fields[split:]), strict=False):
+                target[place] = value
+
+        dtypes = [dtype for source in sources for dtype in source.dtypes]
+        so_far = chain.compact(tile, number, classifier(tile, held[0]), cargo, dtypes, emit)
+        if number == tiles - 1 and block.thread == 0:
+            counts[0] = so_far
+    return results(counts, *[array for part in outputs for array in part])
+
+
+def _parts(counts: Array, *arrays: Array) -> list[Any]:
+    lengths = counts.tolist()
+    sides = len(arrays) // len(lengths)
+    return [one_or_all([array[:n] for array in arrays[part * sides :][:sides]]) for part, n in enumerate(lengths)]
+
+
+@program
+def select_if_program(policy: Policy, index: str, element: Element, test: Formula | Element) -> Any:
+    """`test` is a predicate, or the type of the flags."""
+    n = T.dynamic("n", index)
+    x = parameter("x", element, n)
+    if isinstance(test, Formula):
+        return _deal(policy, n, [x], 1, lambda tile, held: lambda item: test(held[item]))
+    flags = parameter("flags", test, n)
+
+    def classifier(tile: Tile, held: Records) -> Term:
+        marks = tile.load(flags)
+        return lambda item: (marks[item][0] != 0,)
+
+    return _deal(policy, n, [x], 1, classifier)
+
+
+def select_if(x: Array, flags_or_predicate: Any, *, policy: PolicyChoice = None) -> Array:
+    """The elements whose flag is not zero, or that satisfy a predicate, in their order."""
+    given = take("x", x)
+    if callable(flags_or_predicate):
+        test = predicate(flags_or_predicate, "the predicate", given.element)
+        chosen = given.policy("select_if", policy, input_size=given.size)
+        return _parts(*select_if_program(chosen, given.index, given.element, test)(given.data))[0]
+    flags = given.beside("flags", flags_or_predicate)
+    if flags.element.width:
+        raise ArgumentError(f"flags must have one dimension, but has shape {tuple(flags.data.shape)}")
+    chosen = given.policy("select_if", policy, input_size=given.size, flag_size=flags.size)
+    return _parts(*select_if_program(chosen, given.index, given.element, flags.element)(given.data, flags.data))[0]
+
+
+@program
+def unique_by_key_program(policy: Policy, index: str, key: Element, value: Element | None) -> Any:
+    n = T.dynamic("n", index)
+    sources = pair_parameters(key, value, n)
+
+    def classifier(tile: Tile, held: Records) -> Term:
+        is_head = run_edges(tile, sources[0], held, -1)
+        return lambda item: (is_head(item),)
+
+    return _deal(policy, n, sources, 1, classifier)
+
+
+def unique_by_key(keys: Array, values: Array | None = None, *, policy: PolicyChoice = None) -> Any:
+    """The first key of each run of equal consecutive keys. With values, those keys and their values."""
+    pairs = Pairs.take(keys, values)
+    return _parts(*unique_by_key_program(pairs.policy("unique_by_key", policy), *pairs.types)(*pairs.data))[0]
+
+
+@program
+def three_way_partition_program(
+    policy: Policy, index: str, key: Element, value: Element | None, first: Formula, second: Formula
+) -> Any:
+    n = T.dynamic("n", index)
+
+    def classify(element: Value) -> Value:
+        one, two = first.holds(element), second.holds(element)
+        return one, ~one & two, ~one & ~two
+
+    return _deal(policy, n, pair_parameters(key, value, n), 3, lambda tile, held: lambda item: classify(held[item]))
+
+
+def three_way_partition(
+    keys: Array, first: Function, second: Function, values: Array | None = None, *, policy: PolicyChoice = None
+) -> tuple[Any, ...]:
+    """Three parts, each in its order: the keys that satisfy `first`, the others that satisfy `second`, and the rest.
+
+    With values, each part is a pair of keys and values.
+    """
+    pairs = Pairs.take(keys, values)
+    tests = predicate(first, "first", pairs.keys.element), predicate(second, "second", pairs.keys.element)
+    run = three_way_partition_program(pairs.policy("three_way_partition", policy), *pairs.types, *tests)
+    return tuple(_parts(*run(*pairs.data)))

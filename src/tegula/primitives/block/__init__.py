@@ -1,0 +1,1 @@
+"""The block-level pieces that every primitive is built from."""

@@ -1,0 +1,179 @@
+"""Blocks, and moving a tile between memory and their threads' registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import gcd
+
+from tegula.primitives.elements import Element, Records, Scalar, T, Value, macro, records, registers
+from tegula.targets import WARP
+from tegula.tilelang.frontend.buffers import Buffer
+from tegula.tuning.policies import Policy
+
+_WIDEST_ACCESS = 16
+_HELPER = Policy(256, 1)
+_MOST_SWEEPERS = 2048
+
+
+class Block:
+    """The block that the code being traced runs in."""
+
+    def __init__(self, policy: Policy, index: Scalar) -> None:
+        self.threads, self.items, self.size, self.index = policy.threads, policy.items, policy.tile, index
+        self.warps = policy.threads // WARP
+        self.thread = T.get_thread_binding()
+        self.lane, self.warp = self.thread % WARP, self.thread // WARP
+
+    def spread(self, count: Scalar) -> Iterator[Scalar]:
+        """This thread's share of some numbers, for a `for` statement."""
+        loop: Iterator[Scalar] = T.serial(self.thread, count, self.threads)
+        return loop
+
+    @macro
+    def each_place(self, count: Scalar, action: Callable[[Scalar], None]) -> None:
+        """Call `action` for up to a tile of places, with neighbouring places in neighbouring threads."""
+        if count == self.size:
+            for item in T.unroll(self.items):
+                action(item * self.threads + self.thread)
+        else:
+            for place in self.spread(count):
+                action(place)
+
+
+@contextmanager
+def blocks(count: Scalar, policy: Policy) -> Iterator[Block]:
+    """A kernel of so many blocks."""
+    with T.Kernel(count, threads=policy.threads) as index:
+        yield Block(policy, index)
+
+
+@macro
+def each(count: Scalar, action: Callable[[Scalar], None]) -> None:
+    """A kernel that does something small for each number below `count`."""
+    with blocks(T.ceildiv(count, _HELPER.threads), _HELPER) as block:
+        number = T.cast(block.index, "int64") * block.threads + block.thread
+        if number < count:
+            action(number)
+
+
+def fill(buffer: Buffer, length: Scalar, value: Scalar) -> None:
+    """A kernel that fills the start of a buffer."""
+    each(length, lambda place: buffer.__setitem__(place, value))
+
+
+class Tile:
+    """The elements from `start`, as many as the block holds but none from `stop` on.
+
+    Each warp takes a stretch of the tile, and its lanes take turns in that with `vector` elements each. So accesses
+    are coalesced and up to 16 bytes wide, with no trip through shared memory. `like` is the type that `vector` suits;
+    without one it is 1, which needs no alignment.
+    """
+
+    def __init__(self, block: Block, start: Scalar, stop: Scalar, like: Element | None = None) -> None:
+        self.block, self.start, self.stop = block, start, stop
+        self.vector = gcd(block.items, _WIDEST_ACCESS // gcd(like.size, _WIDEST_ACCESS)) if like else 1
+        self.chunks = block.items // self.vector
+        self.count = T.cast(T.min(stop - start, block.size), "int32")
+
+    @staticmethod
+    def numbered(block: Block, number: Scalar, length: Scalar, like: Element | None = None) -> Tile:
+        """One of the tiles that cover an array."""
+        return Tile(block, T.cast(number, length.dtype) * block.size, length, like)
+
+    def offset(self, item: Scalar) -> Scalar:
+        """Where in the tile one of the thread's items lies."""
+        return self._chunk_offset(item // self.vector) + item % self.vector
+
+    def position(self, item: Scalar) -> Scalar:
+        return self.start + self.offset(item)
+
+    def holds(self, item: Scalar) -> Scalar:
+        return self.offset(item) < self.count
+
+    def _chunk_offset(self, chunk: Scalar) -> Scalar:
+        return (self.block.warp * self.chunks + chunk) * WARP * self.vector + self.block.lane * self.vector
+
+    def empty(self, name: str, element: Element) -> Records:
+        return records(registers, name, element, self.block.items)
+
+    @macro
+    def each_item(self, action: Callable[[Scalar], None]) -> None:
+        """Call `action(item)` for the thread's items that are there. A full tile tests nothing."""
+        if self.count == self.block.size:
+            for item in T.unroll(self.block.items):
+                action(item)
+        else:
+            for item in T.unroll(self.block.items):
+                if self.holds(item):
+                    action(item)
+
+    @macro
+    def load(self, source: Records) -> Records:
+        """The thread's items of an array. Those past the end are zero."""
+        held, fields = self.empty(f"{source.flat.name}_items", source.element), source.element.fields
+        if self.count == self.block.size:
+            for chunk in T.unroll(self.chunks):
+                first = (self.start + self._chunk_offset(chunk)) * fields
+                for j in T.vectorized(self.vector * fields):
+                    held.flat[chunk * self.vector * fields + j] = source.flat[first + j]
+        else:
+            for item in T.unroll(self.block.items):
+                held[item] = (0,) * fields
+                if self.holds(item):
+                    held[item] = source[self.position(item)]
+        return held
+
+    @macro
+    def store(self, held: Records, target: Records) -> None:
+        fields = target.element.fields
+        if self.count == self.block.size:
+            for chunk in T.unroll(self.chunks):
+                first = (self.start + self._chunk_offset(chunk)) * fields
+                for j in T.vectorized(self.vector * fields):
+                    target.flat[first + j] = held.flat[chunk * self.vector * fields + j]
+        else:
+            for item in T.unroll(self.block.items):
+                if self.holds(item):
+                    target[self.position(item)] = held[item]
+
+    @macro
+    def neighbours(self, held: Records, source: Records, step: int) -> Records:
+        """For each loaded item, the element before it (`step` -1) or after it (1). At the array's ends, itself."""
+        beside, edge = self.empty("neighbours", source.element), 0 if step < 0 else self.vector - 1
+        for chunk in T.unroll(self.chunks):
+            first = chunk * self.vector
+            for j in T.unroll(self.vector - 1):
+                beside[first + j + (step < 0)] = held[first + j + (step > 0)]
+            outer = self.position(first + edge) + step
+            beside[first + edge] = held[first + edge]
+            if outer >= 0 and outer < self.stop:
+                beside[first + edge] = source[outer]
+        return beside
+
+
+def tiles_for(length: Scalar, policy: Policy) -> Scalar:
+    """The tiles that cover an array. An empty one has a tile too, to write its count of zero."""
+    return T.max(T.ceildiv(length, policy.tile), 1)
+
+
+def sweepers(length: Scalar, policy: Policy, most: Scalar = _MOST_SWEEPERS) -> Scalar:
+    """How many blocks to sweep an array with: few enough that their own results cost little to combine."""
+    return T.max(T.min(T.ceildiv(length, policy.tile), most), 1)
+
+
+@macro
+def sweep(
+    block: Block,
+    source: Records,
+    start: Scalar,
+    stop: Scalar,
+    action: Callable[[Value], None],
+    share: tuple[Scalar, Scalar] = (0, 1),
+    aligned: bool = False,
+) -> None:
+    """Call `action(element)`, in no order, on a stretch of an array: with `share` (i, n), on every nth tile from i."""
+    for number in T.serial(share[0], T.ceildiv(stop - start, block.size), share[1]):
+        tile = Tile(block, start + number * block.size, stop, source.element if aligned else None)
+        held = tile.load(source)
+        tile.each_item(lambda item: action(held[item]))  # noqa: B023

@@ -1,0 +1,222 @@
+"""Operators, predicates and orders, the user's own among them, as formulas that kernels are specialized on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tegula import ir
+from tegula.errors import NOWHERE, ArgumentError, CompileError, Loc
+from tegula.primitives.elements import Element, Scalar, T, Value, choose
+from tegula.tilelang.frontend.mistakes import KernelError, reported
+from tegula.tilelang.frontend.trace import Trace
+from tegula.tilelang.frontend.values import expr_of, wrap
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """What a function of some elements computes.
+
+    A function is traced at every call, so a changed global or closure is never missed. Functions that compute the same
+    give equal formulas, and share their kernels.
+    """
+
+    results: tuple[ir.Expr, ...]
+    is_record: bool
+
+    def __call__(self, *values: Value) -> Value:
+        fields = [expr_of(field) for value in values for field in value]
+        given = {_parameter(place, field.dtype.name): field for place, field in enumerate(fields)}
+        return tuple(wrap(ir.substitute(result, given)) for result in self.results)
+
+    def holds(self, *values: Value) -> Scalar:
+        return self(*values)[0]
+
+    def giving(self, element: Element, what: str) -> Formula:
+        """The formula with its result cast to an element type."""
+        if len(self.results) != element.fields:
+            raise ArgumentError(f"{what} must give {element.fields} value(s), but gives {len(self.results)}")
+        return Formula(tuple(ir.cast(result, ir.DTYPES[element.dtype]) for result in self.results), bool(element.width))
+
+    @property
+    def element(self) -> Element:
+        """The type of the result: that of its first field."""
+        return Element(self.results[0].dtype.name, len(self.results) if self.is_record else None)
+
+
+@functools.cache
+def _parameter(place: int, dtype: str) -> ir.Var:
+    return ir.Var(f"operand_{place}", ir.DTYPES[dtype])
+
+
+def traceable(function: Function, what: str) -> Function:
+    """A user's function as a macro, where its source allows that, so that `x if c else y` and `and` work in it."""
+    if not callable(function):
+        raise ArgumentError(f"{what} must be a function, not {function!r}")
+    if inspect.isfunction(function) and function.__name__ != "<lambda>":
+        with contextlib.suppress(CompileError):
+            function = T.macro(function)
+    return function
+
+
+def formula(function: Function, what: str, *elements: Element) -> Formula:
+    """Trace a function that takes a scalar for each plain element, and a tuple for each record."""
+    code = getattr(function, "__code__", None)
+    loc = Loc(code.co_filename, code.co_firstlineno) if code else NOWHERE
+    function, operands, place = traceable(function, what), [], 0
+    for element in elements:
+        fields = tuple(wrap(_parameter(place + field, element.dtype)) for field in range(element.fields))
+        operands.append(fields if element.width else fields[0])
+        place += element.fields
+    trace = Trace(what, loc)
+    with trace.active(), trace.block() as statements:
+        try:
+            result = function(*operands)
+            is_record = isinstance(result, tuple | list)
+            results = tuple(map(expr_of, result if is_record else [result]))
+            if statements or not results:
+                raise KernelError(f"{what} must be an expression of its arguments", "write `a if condition else b`")
+        except Exception as error:
+            raise reported(error, loc) from None
+    return Formula(results, is_record)
+
+
+def predicate(function: Function, what: str, *elements: Element) -> Formula:
+    return formula(function, what, *elements).giving(Element("bool"), what)
+
+
+def fieldwise(function: Function) -> Function:
+    """Extend a function of two scalars to records."""
+    return lambda a, b: tuple(map(function, a, b)) if isinstance(a, tuple) else function(a, b)
+
+
+def is_nan(scalar: Scalar) -> Scalar:
+    return scalar != scalar if "float" in scalar.dtype else T.cast(False, "bool")
+
+
+def same(a: Value, b: Value) -> Scalar:
+    """Whether two keys are equal. A NaN equals nothing."""
+    return functools.reduce(operator.and_, map(operator.eq, a, b))
+
+
+def _ascending(a: Any, b: Any) -> Scalar:
+    """Numbers in their order and then NaN; records by their first field, then their second, and so on."""
+    if not isinstance(a, tuple):
+        return (a < b) | (is_nan(b) & ~is_nan(a))
+    first = _ascending(a[0], b[0])
+    return first | (~_ascending(b[0], a[0]) & _ascending(a[1:], b[1:])) if len(a) > 1 else first
+
+
+@functools.cache
+def _natural_order(element: Element, descending: bool) -> Formula:
+    return predicate((lambda a, b: _ascending(b, a)) if descending else _ascending, "less", element, element)
+
+
+def order(element: Element, descending: bool, less: Function | None) -> Formula:
+    """Whether one element must come before another."""
+    if less is None:
+        return _natural_order(element, bool(descending))
+    own = traceable(less, "less")
+    return predicate((lambda a, b: own(b, a)) if descending else less, "less", element, element)
+
+
+@dataclass(frozen=True)
+class Monoid:
+    """An associative function of values inside a kernel, and the value that it ignores."""
+
+    dtypes: tuple[str, ...]
+    neutral: tuple[int | float, ...]
+    combine: Callable[[Value, Value], Value]
+
+    @property
+    def identity(self) -> Value:
+        return tuple(map(T.cast, self.neutral, self.dtypes))
+
+    def segmented(self, index: str) -> Monoid:
+        """With a first field that counts the heads of segments. The rest start afresh at each head."""
+
+        def combine(a: Value, b: Value) -> Value:
+            return (a[0] + b[0], *choose(b[0] > 0, b[1:], self.combine(a[1:], b[1:])))
+
+        return Monoid((index, *self.dtypes), (0, *self.neutral), combine)
+
+
+def counting(*dtypes: str) -> Monoid:
+    return Monoid(dtypes, (0,) * len(dtypes), lambda a, b: tuple(map(operator.add, a, b)))
+
+
+@dataclass(frozen=True)
+class Operation:
+    """The operator of a reduction or a scan. One with no known identity gets a first field that says "not empty"."""
+
+    formula: Formula
+    result: Element
+    neutral: int | float | None
+    seeded: bool = False
+    """Whether the launch gives an initial value."""
+
+    @property
+    def monoid(self) -> Monoid:
+        dtypes = self.formula.element.dtypes
+        if self.neutral is not None:
+            return Monoid(dtypes, (self.neutral,) * len(dtypes), self.formula)
+
+        def combine(a: Value, b: Value) -> Value:
+            return choose(a[0] & b[0], (a[0], *self.formula(a[1:], b[1:])), choose(a[0], a, b))
+
+        return Monoid(("bool", *dtypes), (0,) * (1 + len(dtypes)), combine)
+
+    def lift(self, value: Sequence[Scalar]) -> Value:
+        """An element as a value of the monoid."""
+        fields = tuple(T.cast(field, self.formula.element.dtype) for field in value)
+        return fields if self.neutral is not None else (T.cast(True, "bool"), *fields)
+
+    def lower(self, state: Value) -> Value:
+        return state if self.neutral is not None else state[1:]
+
+
+def _limits(dtype: str) -> tuple[float, float]:
+    return (-math.inf, math.inf) if "float" in dtype else ir.DTYPES[dtype].limits
+
+
+_BUILT_IN: dict[str, tuple[Function, Callable[[str], float]]] = {
+    "sum": (operator.add, lambda dtype: 0),
+    "prod": (operator.mul, lambda dtype: 1),
+    "min": (lambda a, b: T.if_then_else((a < b) | is_nan(a), a, b), lambda dtype: _limits(dtype)[1]),
+    "max": (lambda a, b: T.if_then_else((b < a) | is_nan(a), a, b), lambda dtype: _limits(dtype)[0]),
+    "and": (operator.and_, lambda dtype: ir.DTYPES[dtype].wrap(-1)),
+    "or": (operator.or_, lambda dtype: 0),
+    "xor": (operator.xor, lambda dtype: 0),
+}
+
+
+def _accumulator(result: Element) -> Element:
+    return replace(result, dtype="float32") if result.dtype in ("float16", "bfloat16") else result
+
+
+@functools.cache
+def _built_in(name: str, result: Element, seeded: bool) -> Operation:
+    if name not in _BUILT_IN:
+        raise ArgumentError(f"op must be a function or one of {', '.join(_BUILT_IN)}, not {name!r}")
+    if result.is_float and name in ("and", "or", "xor"):
+        raise ArgumentError(f"op={name!r} needs integers or bools, not {result.dtype}")
+    (function, neutral), state = _BUILT_IN[name], _accumulator(result)
+    traced = formula(fieldwise(function), "op", state, state).giving(state, "op")
+    return Operation(traced, result, neutral(state.dtype), seeded)
+
+
+def operation(op: str | Function, element: Element, dtype: str | None = None, seeded: bool = False) -> Operation:
+    """The operation that gives elements of `dtype`: by default the input's own, but int64 for a sum of bools."""
+    result = replace(element, dtype=dtype or ("int64" if (op, element.dtype) == ("sum", "bool") else element.dtype))
+    if isinstance(op, str):
+        return _built_in(op, result, seeded)
+    state = _accumulator(result)
+    return Operation(formula(op, "op", state, state).giving(state, "op"), result, None, seeded)
