@@ -62,8 +62,10 @@ def root() -> Path:
     """The folder that the cache lies under. Tegula touches only its own subfolder there."""
     if chosen := _root or os.environ.get("TEGULA_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    import platformdirs
-
+    try:
+        import platformdirs
+    except ImportError:  # a checkout that runs from PYTHONPATH, with nothing installed
+        return Path.home() / ".cache" / "tegula"
     return platformdirs.user_cache_path("tegula")
 
 
