@@ -30,7 +30,7 @@ def choose_instructions(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Ker
     if not products:
         return kernel
     chained = len({product.c.buffer for product in products}) > 1
-    chooser = _Chooser(gpu, context, fixed_buffers(kernel.body), chained)
+    chooser = _Chooser(gpu, context, kernel.body, fixed_buffers(kernel.body), chained)
     body = chooser.block(kernel.body, Group(0, kernel.threads))
     body = ir.replace_buffers(body, {f: replace(f, layout=layout) for f, layout in chooser.layouts.items()})
     if any(isinstance(stmt, ir.Matmul) for stmt in ir.walk(body)):
@@ -53,6 +53,7 @@ def _settle_asynchrony(body: ir.Block) -> ir.Block:
 class _Chooser:
     gpu: Gpu
     context: Context
+    body: ir.Block
     fixed: set[ir.Buffer]
     chained: bool
     """Whether results may feed other products, which is free only if each warp holds whole rows."""
@@ -81,7 +82,8 @@ class _Chooser:
         if obstacle := _tensor_core_obstacle(product, group):
             if operand is not ir.FLOAT32 or product.tf32:
                 self.context.remark(f"this product does not use the tensor cores: {obstacle}", product.loc, missed=True)
-            self.layouts.setdefault(c, c.layout or fma.blocked_layout(c.extents, threads))
+            along = fma.contiguous_axis(c, self.body, self.context)
+            self.layouts.setdefault(c, c.layout or fma.blocked_layout(c.extents, threads, along))
             *copies, product = _in_shared(product)
             return *copies, *fma.as_loops(product)
 

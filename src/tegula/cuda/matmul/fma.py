@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 from tegula import ir
+from tegula.cuda.coalescing import wishes_of
+from tegula.cuda.copies import copy_as_parallel
 from tegula.layout import Digit, FragmentLayout
+from tegula.passes.context import Context
 
 
-def blocked_layout(shape: tuple[int, ...], threads: int) -> FragmentLayout:
-    """Give each thread a block of the result that is as small and square as can be, so that it reuses its loads."""
-    rows, columns = shape
+def contiguous_axis(result: ir.Buffer, body: ir.Block, context: Context) -> int:
+    """The axis of a result along which the loops that read it run through global memory: the last, if in doubt."""
+    stmts = (copy_as_parallel(stmt) if isinstance(stmt, ir.Copy) else stmt for stmt in ir.walk(body))
+    loops = (stmt for stmt in stmts if isinstance(stmt, ir.Parallel) and stmt.shape == result.extents)
+    readers = [loop for loop in loops if any(result[loop.vars] in ir.accesses(stmt) for stmt in ir.walk(loop.body))]
+    axes = {wish.axis for loop in readers for wish in wishes_of(loop, context) if wish.is_global}
+    return 0 if axes == {0} else 1
+
+
+def blocked_layout(shape: tuple[int, ...], threads: int, along: int = 1) -> FragmentLayout:
+    """Give each thread a block of the result that is as small and square as can be, so that it reuses its loads.
+
+    A thread's elements are neighbours `along` one axis, for wide stores.
+    """
+    rows, columns = shape[1 - along], shape[along]
 
     def block(across: int) -> tuple[int, int]:
         return -(-rows // (threads // across)), -(-columns // across)
@@ -20,8 +35,9 @@ def blocked_layout(shape: tuple[int, ...], threads: int) -> FragmentLayout:
     across = min((count for count in range(1, threads + 1) if threads % count == 0), key=cost)
     height, width = block(across)
     run = next(length for length in (4, 2, 1) if width % length == 0)
-    lanes = Digit(across, 1, run), Digit(threads // across, 0, 1)
-    registers = Digit(run, 1, 1), Digit(width // run, 1, run * across), Digit(height, 0, threads // across)
+    down, other = threads // across, 1 - along
+    lanes = Digit(across, along, run), Digit(down, other, 1)
+    registers = Digit(run, along, 1), Digit(width // run, along, run * across), Digit(height, other, down)
     return FragmentLayout(shape, lanes, registers)
 
 
