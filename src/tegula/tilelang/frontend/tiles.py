@@ -105,14 +105,11 @@ def _common_extents(source: Tile, target: Tile, what: str) -> list[ir.Expr]:
     from_source = _NEARNESS[source.scope] >= _NEARNESS[target.scope]
     extents = []
     for read, written, axis in zip(source.extents, target.extents, target.axes, strict=True):
-        if read is not written and proves(written < read):
+        if isinstance(written, ir.Const) and proves(written < read):
             at_end = proves(target.region.starts[axis] + written >= target.buffer.extents[axis])
             if not (from_source and at_end):
                 raise _mismatch(source, target, what)
-        if not from_source:
-            extents.append(written)
-        else:
-            extents.append(read if isinstance(written, ir.Const) else simplify(ir.minimum(read, written)))
+        extents.append(simplify(ir.minimum(read, written)) if from_source and read is not written else written)
     return _within_buffer(target, _within_buffer(source, extents))
 
 

@@ -11,9 +11,9 @@ from tegula.ir.simplify import simplify
 from tegula.tilelang.frontend.buffers import Buffer, Indices, Pointer, amend, flatten, region_of, unflatten
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.parameters import global_buffer, sizes_of
+from tegula.tilelang.frontend.parameters import global_buffer, sizes_of, to_ir
 from tegula.tilelang.frontend.trace import current
-from tegula.tilelang.frontend.values import describe, index_of
+from tegula.tilelang.frontend.values import describe, index_of, plain
 
 __all__ = ["access_ptr", "address_of", "reshape", "view"]
 
@@ -60,12 +60,11 @@ def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
     shape, kind = src.shape if shape is None else shape, DataType(dtype or src.dtype)
     before, after = _bits(src.extents, src.dtype), _bits(sizes_of(shape), kind)
     if before is not after:
-        message = f"{src.name} holds {before} bits, but shape {shape} of {kind} takes {after}"
+        message = f"{src.name} holds {plain(before)} bits, but shape {shape} of {kind} takes {plain(after)}"
         if isinstance(before, ir.Const) and isinstance(after, ir.Const):
-            raise KernelError(f"T.view/T.reshape shape check failed: {message}")
-        if before.vars | after.vars <= {
-            var for param in current().params.values() if isinstance(param, Buffer) for var in param.storage.vars
-        }:
+            raise KernelError(f"the shape check failed: {message}")
+        given = {var for param in current().params.values() for var in to_ir(param).vars}
+        if before.vars | after.vars <= given:
             current().requires.append((ir.equal(before, after), message))
     if sizes_of(shape) == src.extents and kind == src.dtype:
         return src

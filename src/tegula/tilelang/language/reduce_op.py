@@ -69,7 +69,7 @@ def _result_tile(out: Any, source: tiles.Tile, axis: int) -> tuple[tiles.Tile, l
     target = tiles.squeezed(out, "the output of a reduction")
     longer = [place for place, extent in enumerate(kept) if extent != 1]
     if target.shape != tuple(kept[place] for place in longer):
-        have = f"{source.buffer.name} of shape {source.shape} along dim {axis} gives {kept}"
+        have = f"{source.buffer.name} {source.shape} along dim {axis} gives {kept}"
         raise KernelError(f"reducing {have}, but the output {target.buffer.name} has shape {target.region.shape}")
     return target, longer
 
@@ -97,7 +97,7 @@ def reduce(
     nan_propagate: bool = False,
     annotations: Any = None,
 ) -> None:
-    """Combine a tile's elements along `dim` into `out`, in `out`'s type. Without `clear`, `out`'s own value joins in."""
+    """Combine elements along `dim` into `out`, in `out`'s type. Without `clear`, `out`'s own value joins in."""
     trace, source = current(), tiles.tile_of(buffer, "the input of a reduction")
     axis = _axis(dim, source)
     target, longer = _result_tile(out, source, axis)
