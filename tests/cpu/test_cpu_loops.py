@@ -66,6 +66,32 @@ def test_split_loops_keep_their_masks_even_where_they_wrap(sketch, mask):
             assert marks.tolist() == (inside & (values < 90)).tolist(), (first, limit)
 
 
+@pytest.mark.parametrize("op", ["floormod", "truncmod"])
+def test_an_index_that_goes_round(sketch, op):
+    build = sketch()
+    x, y, flags = build.tensor(ir.INT32, SIZE), build.tensor(ir.INT32, SIZE), build.tensor(ir.BOOL, SIZE)
+    start, n = build.scalar(), build.scalar()
+    with build.parallel((SIZE,)) as (i,):
+        build.store(y.at(i), ir.select(flags[i], x[ir.apply(op, start + i, n)], -1))
+    launch, values = build.launcher(), np.arange(1, SIZE + 1, dtype=np.int32)
+    for first, size in [(0, 100), (0, 7), (30, 90), (-20, 50), (500, 99), (2**31 - 9, 60)]:
+        launch(values, found := np.zeros_like(values), values % 5 > 0, first, size)
+        index = (np.mod if op == "floormod" else np.fmod)(values - 1 + np.int32(first), size)
+        assert found.tolist() == np.where(values % 5 > 0, np.maximum(index + 1, 0), -1).tolist(), (first, size)
+
+
+def test_atomics_that_meet_in_a_tile(sketch):
+    build, values = sketch(), np.arange(SIZE, dtype=np.int32) ** 2 % 7
+    x, y = build.tensor(ir.INT32, SIZE), build.tensor(ir.INT32, 7)
+    counts = build.allocate("counts", ir.INT32, (7,), ir.Scope.SHARED)
+    build.fill(counts.region, 0)
+    with build.parallel((SIZE,)) as (i,):
+        build.emit(ir.Atomic("add", counts.at(x[i]), (ir.ONE,)))
+    build.emit(ir.Copy(counts.region, y.region))
+    build.launcher()(values, found := np.zeros(7, np.int32))
+    assert found.tolist() == np.bincount(values, minlength=7).tolist()
+
+
 def test_the_inside_of_a_ragged_tile_has_no_mask(sketch):
     build = sketch(3)
     x, y, tile = build.tensor(ir.FLOAT32, 9, 70), build.tensor(ir.FLOAT32, 3, 16, 32), build.tile(ir.FLOAT32, 16, 32)

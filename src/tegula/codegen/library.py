@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from string import Template
 
@@ -44,9 +44,15 @@ class _Family:
     text: str
     tables: dict[str, _Table]
 
+    @cached_property
+    def prefixes(self) -> tuple[str, ...]:
+        """How the names of its members start."""
+        start, *columns = _COLUMN.split(self.name)
+        return tuple(start + key for key in self.tables[columns[0]]) if columns else (start,)
+
     def member(self, name: str) -> str | None:
         """The text that defines a name, if this family has it."""
-        if not name.startswith(self.name.partition("$")[0]):
+        if not name.startswith(self.prefixes):
             return None
         pattern = _COLUMN.sub(lambda column: f"(?P<{column[1]}>{'|'.join(self.tables[column[1]])})", self.name)
         if (found := re.fullmatch(pattern, name)) is None:
@@ -84,7 +90,7 @@ class Library:
 
     def __init__(self, *paths: Path) -> None:
         self._families = [family for path in paths for family in _read(path)][::-1]
-        self._prefixes = tuple({family.name.partition("$")[0] for family in self._families})
+        self._prefixes = tuple({prefix for family in self._families for prefix in family.prefixes})
         self._pieces: dict[str, str | None] = {}
 
     def piece(self, name: str) -> str | None:

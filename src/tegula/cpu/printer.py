@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 
 from tegula import ir
 from tegula.codegen.library import HOST_FILES, Library
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
-from tegula.codegen.syntax import storage_type, tag
+from tegula.codegen.syntax import Code, infix, prefix, storage_type, tag
 from tegula.cpu.costs import CACHE_LINE, work
 from tegula.passes.context import Options
 from tegula.toolchain import host
@@ -89,6 +90,12 @@ class _CpuPrinter(Printer):
             self.line(f"{element}* const {name} = ({element}*)(tg_tiles + {self._arena_bytes});")
             # An odd count of lines keeps tiles that are walked together out of each other's cache sets.
             self._arena_bytes += (-(-buffer.nbytes // CACHE_LINE) | 1) * CACHE_LINE
+
+    def spell(self, node: ir.Expr, operands: Sequence[Code]) -> Code:
+        code = super().spell(node, operands)
+        if isinstance(node, ir.Load) and node.dtype is ir.BOOL and node.args and not node.hints:
+            return infix(prefix("*(u8*)&", code), "!=", Code("0"))  # GCC has vectors of bytes, but not of bools
+        return code
 
     def loop_hint(self, loop: ir.For) -> str | None:
         return "#pragma omp simd" if loop.vectorize else None

@@ -76,7 +76,8 @@ def split(loop: ir.For) -> ir.Block:
     """Loops that together do the work of one that counts from zero, and whose trips are independent."""
     counter, build = _Counter(loop), ir.Builder(loop.loc)
     masks = list(dict.fromkeys(_masks(loop.body)))
-    parts = dict.fromkeys(part for mask in masks for part in ir.conjuncts(mask))
+    laps = dict(_first_laps(loop.body, counter))
+    parts = dict.fromkeys(part for mask in (*masks, *laps.values()) for part in ir.conjuncts(mask))
     fixed = [part for part in parts if counter.is_fixed(part)]
     margins = {part: margin for part in parts if not counter.is_fixed(part) and (margin := counter.margin(part))}
     settled = {*fixed, *margins}
@@ -89,6 +90,7 @@ def split(loop: ir.For) -> ir.Block:
     with build.block() as fast:
         start, stop = _run(build, loop, fixed, list(margins.values()))
         inside = _decided(loop.body, dict.fromkeys(settled, ir.TRUE))
+        inside = ir.substitute_in(inside, {remainder: remainder.args[0] for remainder in laps})
         over(start, stop, _with_plain_addresses(build, inside, counter, exact), vectorize=True)
         if settled:
             # Outside the run one of the parts fails, and with it every mask that has them all.
@@ -118,6 +120,18 @@ def _masks(body: ir.Block) -> Iterator[ir.Expr]:
                 reaching.add(node)
             if isinstance(node, ir.Apply) and node.op == "select" and not reaching.isdisjoint(node.args[1:]):
                 yield node.args[0]
+
+
+def _first_laps(body: ir.Block, counter: _Counter) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+    """Each remainder that keeps an index inside a tensor, with the condition under which it changes nothing."""
+    accesses = (access for stmt in ir.walk(body) for access in ir.accesses(stmt))
+    indices = [index for access in accesses if access.buffer.scope is ir.Scope.GLOBAL for index in access.args]
+    for node in ir.nodes(*indices, skip=counter.is_fixed):
+        if isinstance(node, ir.Apply) and node.op in ("floormod", "truncmod"):
+            index, size = node.args
+            bounds = index >= 0, index < size
+            if size.range.high >= counter.trips and all(map(counter.margin, bounds)):
+                yield node, ir.all_of(bound for bound in bounds if not proves(bound))
 
 
 def _run(build: ir.Builder, loop: ir.For, fixed: list[ir.Expr], margins: list[_Line]) -> tuple[ir.Expr, ir.Expr]:

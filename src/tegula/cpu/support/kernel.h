@@ -37,3 +37,14 @@ TG_FN void tg_prefetch(const void* start, int bytes) {
   for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch((const char*)start + offset, 0, 2);
   __builtin_prefetch((const char*)start + bytes - 1, 0, 2);
 }
+
+//: tg_atomic_add_${T}_shared_${order}_${reach}
+//| T = u32 | u64 | f32 | f64
+//| order = relaxed | acquire | release | acq_rel | seq_cst
+//| reach = cta | gpu | sys
+// No other thread sees a block's shared memory.
+TG_FN ${T} tg_atomic_add_${T}_shared_${order}_${reach}(void* place, ${T} value) {
+  const ${T} old = *(${T}*)place;
+  *(${T}*)place = old + value;
+  return old;
+}
