@@ -208,3 +208,41 @@ def test_a_block_may_return_before_its_loop(device):
     want[TILE : 2 * TILE] = 7
     assert "producer" in choices
     assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("trips", [0, 1, 2, 5])
+@pytest.mark.parametrize("reused", [False, True])
+def test_a_computed_operand_alternates_between_two_slots(device, trips, reused):
+    @T.prim_func
+    def kernel(
+        count: T.int32,
+        a: T.Tensor((12 * TILE, 5 * TILE), "float16"),
+        b: T.Tensor((5 * TILE, TILE), "int8"),
+        c: T.Tensor((12 * TILE, TILE), "float32"),
+    ):
+        with T.Kernel(6, threads=256) as block:
+            left = T.alloc_shared((2 * TILE, TILE), "float16")
+            narrow, right = T.alloc_shared((TILE, TILE), "int8"), T.alloc_shared((TILE, TILE), "float16")
+            total = T.alloc_fragment((2 * TILE, TILE), "float32")
+            T.clear(total)
+            for step in T.Pipelined(count, num_stages=2):
+                T.copy(a[block * 2 * TILE, step * TILE], left)
+                T.copy(b[step * TILE, 0], narrow)
+                for i, j in T.Parallel(TILE, TILE):
+                    right[i, j] = narrow[i, j] * 2
+                T.gemm(left, right, total)
+                if reused:
+                    for i, j in T.Parallel(2 * TILE, TILE):
+                        total[i, j] += right[0, j]
+            T.copy(total, c[block * 2 * TILE, 0])
+
+    a, b = whole(12 * TILE, 5 * TILE), whole(5 * TILE, TILE, dtype=torch.int8)
+    got, choices = run(kernel, device, trips, a, b, torch.ones(12 * TILE, TILE))
+    right = 2.0 * b[: trips * TILE]
+    assert torch.equal(got, a[:, : trips * TILE].float() @ right + reused * right[::TILE].sum(0))
+    assert ("next trip's operand" in choices) != reused
+
+
+@pytest.mark.parametrize("k", [8, 72, 136, 456])
+def test_a_lone_product_runs_into_the_next_trip_without_a_producer(device, k):
+    assert "cp.async, in 4 stages" in check_products(products((128, 64, 64), 256), device, 136, 72, k, tma=False)

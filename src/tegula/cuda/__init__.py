@@ -36,10 +36,10 @@ def lower(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
 def _first_that_fits(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """Step down from the most ambitious schedule until one fits in shared memory."""
     refusal = None
-    for schedule in schedules(kernel, gpu, context):
+    for schedule, share in schedules(kernel, gpu, context):
         remarks = len(context.remarks)
         try:
-            return plan_shared(expand_collectives(expand_copies(schedule(), context)), gpu, context)
+            return plan_shared(expand_collectives(expand_copies(schedule(), context)), share, context)
         except ResourceError as error:
             refusal = error
             del context.remarks[remarks:]

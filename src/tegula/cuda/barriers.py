@@ -191,7 +191,6 @@ def _fence_asynchronous_readers(body: ir.Block, background: Background) -> ir.Bl
                 read |= {side.buffer.root for side in (a, b) if side.buffer.scope is ir.Scope.SHARED}
             case ir.Call("wgmma_descriptor", (ir.Address(buffer),)):
                 read.add(buffer.root)
-    read = {buffer for buffer in read if not buffer.managed}
 
     def is_plain(stmt: ir.Stmt) -> bool:
         ordering = ir.Call | ir.Extern | ir.Barrier | ir.InitBarriers | ir.Matmul | ir.Copy | ir.Break | ir.Continue
@@ -201,7 +200,14 @@ def _fence_asynchronous_readers(body: ir.Block, background: Background) -> ir.Bl
         if isinstance(stmt, ir.Call) and stmt.name == "cp_async_wait":
             return not read.isdisjoint(background.copy_targets)
         writes = is_plain(stmt) or (isinstance(stmt, ir.Call) and stmt.name in ("move", "stmatrix"))
-        return writes and not isinstance(stmt, ir.MatmulWait) and not read.isdisjoint(ir.effects(stmt).writes)
+        loops = [inner for inner in ir.walk([stmt]) if isinstance(inner, ir.Parallel)]
+        lands_later = bool(loops) and all(loop.asynchronous for loop in loops)
+        return (
+            writes
+            and not lands_later
+            and not isinstance(stmt, ir.MatmulWait)
+            and not read.isdisjoint(ir.effects(stmt).writes)
+        )
 
     def visit(block: ir.Block) -> Iterator[ir.Stmt]:
         writer = None

@@ -18,8 +18,11 @@ from tegula.passes.peel import peel_masks
 from tegula.targets import WARP, WARPGROUP, Gpu
 
 
-def schedules(kernel: ir.Kernel, gpu: Gpu, context: Context) -> Iterator[Callable[[], ir.Kernel]]:
-    """With a producer, then with `cp.async` in ever fewer stages, and at last just as written."""
+def schedules(kernel: ir.Kernel, gpu: Gpu, context: Context) -> Iterator[tuple[Callable[[], ir.Kernel], Gpu]]:
+    """With a producer, then with `cp.async` in ever fewer stages, and at last just as written.
+
+    Each comes with the share of the device that it has to fit in.
+    """
     options = context.options
     automatic = options.pipeline and not schedules_itself(kernel)
     has_room = kernel.threads % WARP == 0 and kernel.threads + WARPGROUP <= gpu.threads_per_block
@@ -27,13 +30,13 @@ def schedules(kernel: ir.Kernel, gpu: Gpu, context: Context) -> Iterator[Callabl
         nested = replace(kernel, body=nest_returns(kernel.body))
         feeds = find_feeds(nested, context)
         for budget in budgets(nested, feeds, gpu) if feeds else ():
-            yield partial(specialize, nested, feeds, budget, gpu, context)
+            yield partial(specialize, nested, feeds, budget, gpu, context), budget.share_of(gpu)
 
     prefetches = find_prefetches(kernel.body, context) if automatic else []
-    deepest = max((max(prefetch.loop.stages, 2) for prefetch in prefetches), default=0)
+    deepest = max((prefetch.stages for prefetch in prefetches), default=0)
     for stages in (*range(deepest, 1, -1), 0):
         for rearrange in (True, False):
-            yield partial(_in_one_role, kernel, prefetches if stages else [], stages, rearrange, context)
+            yield partial(_in_one_role, kernel, prefetches if stages else [], stages, rearrange, context), gpu
 
 
 def _in_one_role(

@@ -9,6 +9,7 @@ from tegula.cuda.schedule.order import Order, independent, is_pipelined, jumps_o
 from tegula.cuda.schedule.rings import in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
 from tegula.passes.context import Context
+from tegula.passes.rebind import substitute_everywhere
 from tegula.passes.tiles import sweeps_once
 
 
@@ -20,6 +21,20 @@ class Prefetch:
     lets: ir.Block
     loads: dict[ir.Stmt, ir.Buffer]
     nested: bool
+
+    @property
+    def rest(self) -> ir.Block:
+        return tuple(stmt for stmt in self.loop.body if stmt not in self.loads)
+
+    @property
+    def lone_product(self) -> ir.Matmul | None:
+        """The loop's only work, if that is one wgmma. It can then run on into the next trip, given a spare slot."""
+        work = [stmt for stmt in self.rest if not isinstance(stmt, ir.Let)]
+        return work[0] if len(work) == 1 and isinstance(work[0], ir.Matmul) and is_wgmma(work[0]) else None
+
+    @property
+    def stages(self) -> int:
+        return max(self.loop.stages, 4 if self.lone_product else 2)
 
 
 def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
@@ -76,7 +91,7 @@ def prefetch_loops(body: ir.Block, prefetches: list[Prefetch], most_stages: int,
         result: list[ir.Stmt] = []
         for stmt in block:
             if isinstance(stmt, ir.For) and stmt in by_loop:
-                stages = min(max(stmt.stages, 2), most_stages)
+                stages = min(by_loop[stmt].stages, most_stages)
                 context.remark(f"pipelined with cp.async, in {stages} stages", stmt.loc)
                 result += _pipelined(by_loop[stmt], stages)
             else:
@@ -93,7 +108,9 @@ def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
         replace(load, asynchronous=True) if isinstance(load, ir.Parallel) else replace(load, mode="async")  # type: ignore[call-arg]
         for load in prefetch.loads
     )
-    rest = tuple(stmt for stmt in loop.body if stmt not in prefetch.loads)
+    running = prefetch.lone_product if stages > 2 else None
+    rest = tuple(replace(running, asynchronous=True) if running and stmt is running else stmt for stmt in prefetch.rest)
+    ahead = stages - (2 if running else 1)
     trips = ir.ceildiv(loop.stop - loop.start, loop.step)
     last_trip = max(trips.range.high, 1) - 1
 
@@ -106,16 +123,20 @@ def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
 
     if prefetch.nested:  # the last run of the loop may still be reading the slots
         b.emit(ir.Barrier())
-    with b.for_("early", stages - 1, unroll=False) as trip:
+    with b.for_("early", ahead, unroll=False) as trip:
         start_loads(trip)
     trip = ir.Var("trip", trips.dtype, ir.Range(0, min(last_trip, trips.dtype.limits[1] - stages)))
     with b.block() as body:
-        b.call("cp_async_wait", params=(stages - 2,))
-        if any(map(is_wgmma, ir.walk(rest))):
-            b.call("fence_proxy_async")
-        # One barrier shows this trip's loads to everyone, and frees the slot of the last trip for the next loads.
+        b.call("cp_async_wait", params=(ahead - 1,))
+        # One barrier shows this trip's loads to everyone, and frees the slot of the last finished trip.
         b.emit(ir.Barrier())
-        start_loads(trip + (stages - 1))
-        b.emit(ir.Let(loop.var, loop.start + trip * loop.step), *in_slot(rest, slotted, trip % stages))
+        if not running:
+            start_loads(trip + ahead)
+        b.emit(*substitute_everywhere(in_slot(rest, slotted, trip % stages), {loop.var: loop.start + trip * loop.step}))
+        if running:
+            start_loads(trip + ahead)
+            b.emit(ir.MatmulWait(1))
     b.emit(ir.For(trip, ir.cast(0, trips.dtype), trips, tuple(body), ir.cast(1, trips.dtype), stages, unroll=False))
+    if running:
+        b.emit(ir.MatmulWait(0))
     return b.finish()

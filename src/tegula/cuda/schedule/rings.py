@@ -60,6 +60,13 @@ class Release(ir.TileOp):
     barriers: ir.Buffer = field(metadata={"role": ir.Role.UPDATES})
 
 
+@dataclass(frozen=True, eq=False)
+class Exchange(ir.Barrier):
+    """The barrier at which the two slots of operands that the threads write themselves change roles."""
+
+    buffers: tuple[ir.Buffer, ...]
+
+
 def with_slots(buffer: ir.Buffer, stages: int) -> ir.Buffer:
     """A buffer with a leading axis for the slot, which the schedule synchronizes itself."""
     return replace(buffer, shape=(ir.Const(stages), *buffer.shape), strides=(), managed=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tegula import ir
+from tegula.cuda.schedule.exchange import alternate_operands
 from tegula.cuda.schedule.feeds import Feed
 from tegula.cuda.schedule.grid import Residency, plan_residency, reorder_blocks, sharing_band
 from tegula.cuda.schedule.multicast import PAIR, share_loads, worth_pairing
@@ -25,8 +26,8 @@ _IN_FLIGHT_BYTES = 96 << 10
 """A ring of small tiles is made about this large, which hides the latency of device memory."""
 _USUAL_STAGES, _MOST_STAGES = 4, 8
 _STAGING_PER_WARP = 2 << 10
-_RESERVED_PER_BLOCK = (1 << 10) + 256
-"""What the driver keeps of a block's shared memory, and room for barriers."""
+_DRIVERS_BYTES = 1 << 10
+"""What the driver keeps of each block's shared memory."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Budget:
     staging_slots: int
     """For each warp's stores. With none, results are stored as the program says."""
 
+    def share_of(self, gpu: Gpu) -> Gpu:
+        """The device as one block may use it."""
+        return replace(gpu, shared_per_block=gpu.shared_per_multiprocessor // self.blocks - _DRIVERS_BYTES)
+
 
 def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
     """The budgets that may fit, best first. The user's `num_stages` is only a hint."""
@@ -48,11 +53,11 @@ def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
     needed = registers_needed(kernel.body)
 
     def fitting(blocks: int, fewest: int, most: int, slots: tuple[int, ...]) -> Iterator[Budget]:
-        room = gpu.shared_per_multiprocessor // blocks - _RESERVED_PER_BLOCK
         for stages in range(most, fewest - 1, -1):
             for count in slots:
-                if once + stages * per_stage + count * _STAGING_PER_WARP * kernel.threads // WARP <= room:
-                    yield Budget(blocks, stages, count)
+                budget, staging = Budget(blocks, stages, count), count * _STAGING_PER_WARP * kernel.threads // WARP
+                if once + stages * per_stage + staging < budget.share_of(gpu).shared_per_block:
+                    yield budget
 
     # A second block fills the gaps of the first. A lone warpgroup leaves the most gaps.
     if allowance(gpu, kernel.threads, 2, needed).consumer >= needed + (0 if kernel.threads <= WARPGROUP else 16):
@@ -104,7 +109,7 @@ def _consumer(
 
     if context.options.rotate and budget.stages > 1:
         remarks = len(context.remarks)
-        rotated, needed, registers = finished(rotate_loops(body, context))
+        rotated, needed, registers = finished(rotate_loops(alternate_operands(body, context), context))
         if needed <= registers.consumer:
             return rotated, registers
         for remark in [context.remarks.pop() for _ in context.remarks[remarks:]][-1:]:

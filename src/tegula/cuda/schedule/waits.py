@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from tegula import ir
 from tegula.cuda.schedule.order import holds
-from tegula.cuda.schedule.rings import Acquire, Release
+from tegula.cuda.schedule.rings import Acquire, Exchange, Release
 
 
 def is_wgmma(stmt: ir.Stmt) -> bool:
@@ -61,13 +61,12 @@ class _Flight:
     product: ir.Matmul
     releases: list[Release] = field(default_factory=list)
 
-    def blocks(self, stmt: ir.Stmt) -> bool:
+    def blocks(self, stmt: ir.Stmt, elsewhere: frozenset[ir.Buffer] = frozenset()) -> bool:
         """Whether a statement has to wait for this product. The next one into the same accumulator does not."""
-        mine, theirs = ir.effects(self.product), ir.effects(stmt)
-        if isinstance(stmt, ir.Matmul) and is_wgmma(stmt):
-            chained = stmt.c.buffer is self.product.c.buffer and stmt.a.buffer.dtype is self.product.a.buffer.dtype
-            return not chained and mine.conflicts(theirs)
-        return mine.conflicts(theirs)
+        if isinstance(stmt, ir.Matmul) and is_wgmma(stmt) and stmt.c.buffer is self.product.c.buffer:
+            return stmt.a.buffer.dtype is not self.product.a.buffer.dtype
+        mine = ir.effects(self.product)
+        return replace(mine, reads=mine.reads - elsewhere).conflicts(ir.effects(stmt))
 
 
 @dataclass
@@ -107,15 +106,19 @@ class _Timeline:
             self.stmts.append(stmt)
 
     def _overlap_trips(self, loop: ir.For) -> bool:
-        """Leave each trip's products running while the next trip issues its own, if nothing in the loop minds."""
+        """Leave each trip's products running into the next trip, if nothing in the loop minds.
+
+        The next trip waits for them at its `Exchange`, if it has one, and otherwise after it has issued its own.
+        """
         products = [_Flight(stmt) for stmt in loop.body if isinstance(stmt, ir.Matmul) and is_wgmma(stmt)]
-        others = [stmt for stmt in loop.body if not isinstance(stmt, Acquire | Release)]
+        others = [stmt for stmt in loop.body if not isinstance(stmt, Acquire | Release | Exchange)]
+        alternating = frozenset(b for stmt in loop.body if isinstance(stmt, Exchange) for b in stmt.buffers)
         rings = [stmt.ring for stmt in loop.body if isinstance(stmt, Release)]
         if (
             not products
             or any(ring.stages < 2 for ring in rings)
             or any(is_opaque(stmt) or any(holds(inner, ir.TileOp) for inner in ir.blocks(stmt)) for stmt in others)
-            or any(flight.blocks(stmt) for flight in products for stmt in others)
+            or any(flight.blocks(stmt, alternating) for flight in products for stmt in others)
             or any(flight.product.a.buffer.scope is not ir.Scope.SHARED for flight in products)
         ):
             return False
@@ -126,7 +129,9 @@ class _Timeline:
         cells = [ir.allocate(f"{release.ring.name}_held", ir.INT32, (), ir.Scope.LOCAL, loop.loc) for release in late]
         earlier = [replace(release, slot=cell[()]) for release, cell in zip(late, cells, strict=True)]
         keep = [ir.Store(cell.at(), release.slot, loc=loop.loc) for release, cell in zip(late, cells, strict=True)]
-        body = (*trip.stmts, ir.MatmulWait(len(trip.flights), loc=loop.loc), *earlier, *keep)
+        place = next((n for n, stmt in enumerate(trip.stmts) if isinstance(stmt, Exchange)), len(trip.stmts))
+        wait = ir.MatmulWait(sum(map(is_wgmma, trip.stmts[:place])), loc=loop.loc)
+        body = (*trip.stmts[:place], wait, *earlier, *trip.stmts[place:], *keep)
         self.stmts += [*(ir.Store(cell.at(), ir.Const(-1), loc=loop.loc) for cell in cells), replace(loop, body=body)]
         self.flights = [_Flight(flight.product) for flight in trip.flights]
         self.flights[-1].releases = earlier
