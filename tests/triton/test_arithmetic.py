@@ -162,6 +162,18 @@ def test_map_elementwise_branches_for_each_element(device):
     check(triton.jit(results), a, b, [[0, 1, 7, 8, 2], [1, 1, 1, 1, 11]], device)
 
 
+def test_random_numbers_equal_those_of_triton(device):
+    """The expected values come from the interpreter of Triton 3.6."""
+
+    def results(narrow, wide):
+        return tl.randint(42, narrow), tl.rand(42, narrow), tl.randn(42, narrow), tl.randn4x(-3, wide)[3]
+
+    words, uniform = [1352259593, 968438092, 1539146673, 2353681052], [0.629695, 0.450964, 0.716721, 0.903982]
+    normal = [[-0.821837, -1.257346, 0.329644, -0.052739], [0.73951, -0.705974, -2.063443, 1.425447]]
+    offsets = torch.arange(5, 9)
+    check(triton.jit(results), offsets.int(), offsets + 2**33, [words, uniform, *normal], device, atol=1e-5)
+
+
 def test_philox_gives_the_published_answers(device):
     """The known-answer vectors of Random123, for Philox4x32-10."""
 

@@ -21,5 +21,6 @@ TRITON_MAX_TENSOR_NUMEL = _tile.MAX_ELEMENTS
 range = _ranges.Range
 static_range = _ranges.StaticRange
 tuple = _types.Tuple
+CONSTEXPR_0 = constexpr(0)
 pi32_t = pointer_type(int32)
 _unwrap_if_constexpr = _types.unwrap

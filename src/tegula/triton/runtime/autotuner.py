@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tegula.errors import ArgumentError, CompileError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from tegula.tuning import Trial
 
 Hook = Callable[..., object]
+_name_of = cache(str)
 
 
 @dataclass
@@ -32,6 +34,11 @@ class Config:
     num_ctas: int = 1
     maxnreg: int | None = None
     pre_hook: Hook | None = None
+    ir_override: None = None
+
+    def __post_init__(self) -> None:
+        if self.ir_override is not None:
+            raise ValueError("ir_override is not supported: Tegula does not read Triton's intermediate forms")
 
     def all_kwargs(self) -> dict[str, Any]:
         """The keywords that it adds to a launch."""
@@ -69,6 +76,8 @@ class Autotuner(KernelInterface):
     ) -> None:
         self.fn, self.arg_names, self.configs, self.keys = fn, list(arg_names), list(configs) or [Config({})], list(key)
         self.reset_to_zero, self.pre_hook, self.post_hook = list(reset_to_zero or ()), pre_hook, post_hook
+        self.restore_value = list(restore_value or ())
+        self.user_defined_pre_hook, self.user_defined_post_hook = pre_hook is not None, post_hook is not None
         self._pruning, self._do_bench = prune_configs_by or {}, do_bench
         self._durations = {"warmup": 25 if warmup is None else warmup, "rep": 100 if rep is None else rep}
         self.cache: dict[tuple[Any, ...], Config] = {}
@@ -95,7 +104,7 @@ class Autotuner(KernelInterface):
         config = self.configs[0]
         if len(self.configs) > 1:
             named = dict(zip(self.arg_names, args, strict=False), **kwargs)
-            dtypes = [value.dtype for value in named.values() if hasattr(value, "dtype")]
+            dtypes = [_name_of(value.dtype) for value in named.values() if hasattr(value, "dtype")]
             key = (*[named[name] for name in self.keys if name in named], *dtypes)
             config = self.cache.get(key) or self.cache.setdefault(key, self._tune(key, args, grid, kwargs))
         self.best_config = config
@@ -211,13 +220,32 @@ class Heuristics(KernelInterface):
         return kwargs
 
 
-def autotune(configs: Sequence[Config], key: Sequence[str], *args: Any, **settings: Any) -> Callable[[Any], Autotuner]:
-    """Time a kernel's configs whenever the arguments named in `key` have new values, and use the fastest.
+def autotune(
+    configs: Sequence[Config],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Hook | None = None,
+    post_hook: Hook | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Autotuner]:
+    """Time a kernel's configs whenever the arguments named in `key` or the tensors' dtypes are new; use the fastest.
 
-    The other settings are those of `Autotuner`.
+    Args:
+        prune_configs_by: May hold "early_config_prune", and "perf_model" with "top_k".
+        reset_to_zero: Tensors to clear before each trial, and after the last.
+        restore_value: Ignored: every tensor that a trial writes is restored.
+        pre_hook: Runs before each trial in place of `reset_to_zero`, and with `reset_only=True` after the last.
+        post_hook: Runs after each trial, with its `exception` or None.
+        cache_results: Ignored: results are always stored, unless they come from the user's own `do_bench`.
     """
-    positional = dict(zip(("prune_configs_by", "reset_to_zero", "restore_value"), args, strict=False))
-    return lambda fn: Autotuner(fn, _innermost(fn).arg_names, configs, key, **positional, **settings)
+    hooks = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by
+    return lambda fn: Autotuner(fn, _innermost(fn).arg_names, configs, key, *hooks, warmup, rep, do_bench=do_bench)
 
 
 def heuristics(values: Mapping[str, Hook]) -> Callable[[Any], Heuristics]:

@@ -8,6 +8,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tegula.errors import ArgumentError
@@ -165,7 +166,7 @@ class JITFunction(KernelInterface):
         return inline(self._source, args, kwargs)
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        return functools.partial(self._launch, grid)
+        return MethodType(self._launch, grid)  # quicker than `partial`
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if not warmup:
@@ -222,13 +223,27 @@ class JITFunction(KernelInterface):
         return CompiledKernel(traced, kinds, chosen, target)
 
 
-def jit(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    version: object = None,
+    repr: Callable[..., str] | None = None,
+    launch_metadata: Callable[..., Any] | None = None,
+    do_not_specialize: Collection[int | str] | None = None,
+    do_not_specialize_on_alignment: Collection[int | str] | None = None,
+    debug: bool | None = None,
+    noinline: bool | None = None,
+) -> Any:
     """Make a function a kernel, which `kernel[grid](*args)` launches and other kernels may call.
 
     `do_not_specialize` names parameters on whose values no compiled code should depend, and `debug` turns on
-    `tl.device_assert`. `noinline`, `repr` and `launch_metadata` are ignored.
+    `tl.device_assert`. `version`, `repr`, `launch_metadata` and `noinline` are ignored.
     """
-    return functools.partial(JITFunction, **settings) if fn is None else JITFunction(fn, **settings)
+
+    def decorate(function: Callable[..., Any]) -> JITFunction:
+        return JITFunction(function, version, do_not_specialize, do_not_specialize_on_alignment, debug)
+
+    return decorate if fn is None else decorate(fn)
 
 
 def constexpr_function(fn: _F) -> _F:
