@@ -36,12 +36,16 @@ class Rig(ir.Builder):
         self.lane, self.warp = self.tid % 32, self.tid // 32
         self.arrays, self.offsets, self.maps, self.scalars, self.shared_bytes = {}, {}, [], {}, 0
 
-    def emit(self, *stmts):
+    @property
+    def loc(self):
         frame = inspect.currentframe()
         while not Path(frame.f_code.co_filename).name.startswith("test_"):
             frame = frame.f_back
-        self.loc = Loc(frame.f_code.co_filename, frame.f_lineno)
-        super().emit(*stmts)
+        return Loc(frame.f_code.co_filename, frame.f_lineno)
+
+    @loc.setter
+    def loc(self, _):
+        """The line always comes from the caller."""
 
     def input(self, name, array):
         buffer = ir.tensor(name, ir.DTYPES[array.dtype.name], array.shape)

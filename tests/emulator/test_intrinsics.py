@@ -359,6 +359,7 @@ def test_ldmatrix_and_stmatrix(rig, transposed):
     k, data = rig(), words(32, 8).astype(np.uint16)
     tile, rows = k.shared("tile", ir.UINT16, 256), LANES * 5 % 32
     k.copy(tile, k.input("source", data.ravel()))
+    k.call("sync_warp", k.EVERY_LANE)
     for count in (1, 2, 4):
         held, stored = k.allocate("held", ir.UINT16, [2 * count]), k.shared("stored", ir.UINT16, 64 * count)
         k.call("ldmatrix", held.at(0), tile.at(k.lane * 5 % 32 * 8), params=(count, transposed))

@@ -75,23 +75,24 @@ class _Report(ctypes.Structure):
     _fields_ = (("site", c_int), ("message", c_char_p), ("hint", c_char_p))
 
 
-def build_machine(flags: Sequence[str] = ()) -> bytes:
+def _build_machine() -> bytes:
     """The emulator's own library, which is compiled once and then comes from the cache."""
 
     def compile_it() -> bytes:
         from tegula.codegen.library import HOST_FILES, Library
 
         text = Library(*HOST_FILES).text_for(_SCALARS) + '#include "machine.cc"\n'
-        return host.build_library(text, "c++", (*_MACHINE_FLAGS, *flags, f"-I{MACHINE}"))
+        return host.build_library(text, "c++", (*_MACHINE_FLAGS, f"-I{MACHINE}"))
 
     files = [*sorted(MACHINE.glob("*.[ch]*")), MACHINE.parents[1] / "codegen" / "support" / "common.h"]
     texts = [path.read_text(encoding="utf-8") for path in files]
-    return store.cached([host.find_compiler("c++").identity, *_MACHINE_FLAGS, *flags, *texts], compile_it)
+    return store.cached([host.find_compiler("c++").identity, *_MACHINE_FLAGS, *texts], compile_it)
 
 
 @cache
-def _machine() -> ctypes.CDLL:
-    library = host.load_library(build_machine(), public=True)
+def machine() -> ctypes.CDLL:
+    """That library, loaded so that kernels can call it."""
+    library = host.load_library(_build_machine(), public=True)
     library.tg_launch.restype = c_bool
     return library
 
@@ -100,7 +101,7 @@ class Module:
     """A kernel that is ready to run."""
 
     def __init__(self, binary: bytes) -> None:
-        _machine()  # the kernel's undefined symbols are its
+        machine()
         library = host.load_library(binary)
         self._program = ctypes.addressof(c_int.in_dll(library, "tg_kernel"))
         self._floats = [kind == ord("d") for kind in c_char_p.in_dll(library, "tg_argument_kinds").value or b""]
@@ -131,7 +132,7 @@ class Module:
         wanted = _Launch(self._program, b"".join(arguments), spans, len(spans), tuple(grid), *sizes, _seed())
         report = _Report()
         with _one_at_a_time:
-            if not _machine().tg_launch(ctypes.byref(wanted), ctypes.byref(report)):
+            if not machine().tg_launch(ctypes.byref(wanted), ctypes.byref(report)):
                 raise KernelFault(self._explain(report))
 
     def _explain(self, report: _Report) -> str:

@@ -29,7 +29,7 @@ def compile_kernel(kernel: ir.Kernel, checked: bool) -> bytes:
     """A checked kernel is not optimized, since it spends longer in the compiler than running."""
     try:
         return host.build_library(
-            host_source(kernel, checked), "c++", (*_FLAGS, *_LINKING, "-O0" if checked else "-O2")
+            host_source(kernel, checked), "c++", (*_FLAGS, *_LINKING, "-O0" if checked else "-O1")
         )
     except host.BuildFailure:
         with_ptx = [source for source in kernel.sources if re.search(r"\b(asm|__asm__)\b", source)]

@@ -96,7 +96,7 @@ std::string plight_of(const Block& block, int& site) {
   constexpr int MOST_LINES = 12;
   const auto plight = [](const Thread& thread) {
     if (thread.state == Thread::EXITED) return text("exited");
-    return "waiting for " + awaited_by(thread) + text(" at @%d@", thread.site);
+    return text("at @%d@, waiting for ", thread.site) + awaited_by(thread);
   };
   std::string lines;
   int count = 0;

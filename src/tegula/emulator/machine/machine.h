@@ -204,7 +204,6 @@ void watch_for_change(const void* address, int bytes);
 // warps.cc
 void converge(u32 lanes, const char* what, Collective collective, void* operands);
 void wake_lanes(Warp& warp, u32 lanes);
-void order_lanes(Warp& warp, u32 lanes);
 
 // memory.cc
 u8* resolve(tg_place place, u32 bytes, u32 alignment, const char* verb);

@@ -74,11 +74,10 @@ struct MatrixMove {
   int site;
 };
 
-// The warp makes these accesses as one, so they come after all that its lanes have done, and before all they will do.
+// Each row counts as accessed by the lane that gave its address. The instruction orders nothing between lanes.
 void move_matrices(Warp& warp, u32 lanes) {
   require_whole_warp(warp, lanes);
   const MatrixMove& shape = warp.operands<MatrixMove>(0);
-  order_lanes(warp, lanes);
   for (u32 owner = 0; owner < 8 * shape.count; ++owner) {
     const Thread& thread = warp.lanes[owner];
     u8* row = warp.operands<MatrixMove>(owner).row;
@@ -92,7 +91,6 @@ void move_matrices(Warp& warp, u32 lanes) {
     }
     if (shape.stores) store_shared(thread, row, gathered, 16, thread.stamp(shape.site, WRITE));
   }
-  order_lanes(warp, lanes);
   wake_lanes(warp, lanes);
 }
 

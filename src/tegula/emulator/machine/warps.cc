@@ -37,12 +37,14 @@ void leave_warp(Thread& thread) {
 void wake_lanes(Warp& warp, u32 lanes) { EACH_LANE(lane, lanes) wake(warp.lanes[lane]); }
 
 // Lets each of some lanes see what the others have done.
-void order_lanes(Warp& warp, u32 lanes) {
-  if (!tracking) return;
-  static Knowledge gathered;
-  EACH_LANE(lane, lanes) gathered.release(warp.lanes[lane]);
-  const Clock clock = gathered.take();
-  EACH_LANE(lane, lanes) warp.lanes[lane].others = clock;
+void synchronize(Warp& warp, u32 lanes) {
+  if (tracking) {
+    static Knowledge gathered;
+    EACH_LANE(lane, lanes) gathered.release(warp.lanes[lane]);
+    const Clock clock = gathered.take();
+    EACH_LANE(lane, lanes) warp.lanes[lane].others = clock;
+  }
+  wake_lanes(warp, lanes);
 }
 
 // For the instructions that all 32 lanes must run at one place in the code.
@@ -98,10 +100,7 @@ u32 source_lane(char mode, u32 lane, u32 operand, u32 width) {
 
 }  // namespace
 
-void tg_model_sync_warp(unsigned lanes) {
-  const Collective synchronize = [](Warp& warp, u32 met) { order_lanes(warp, met), wake_lanes(warp, met); };
-  converge(lanes, "other lanes to reach a warp barrier", synchronize, nullptr);
-}
+void tg_model_sync_warp(unsigned lanes) { converge(lanes, "other lanes to reach a warp barrier", synchronize, nullptr); }
 
 void tg_model_shuffle(const char* mode, unsigned lanes, void* value, int bytes, int lane, int width) {
   if (width < 1 || width > 32 || width & (width - 1))

@@ -1,0 +1,85 @@
+"""How long the emulator takes to compile and to run kernels, with every check on.
+
+python benchmarks/emulator.py
+"""
+
+import os
+import statistics
+import tempfile
+import time
+
+import numpy as np
+
+import tegula.tilelang.language as T
+from tegula.runtime import Launcher
+from tegula.toolchain import store
+
+REPEATS = 5
+
+
+def scale_and_add(size, factor):
+    @T.prim_func
+    def main(a: T.Tensor((size,), "float32"), b: T.Tensor((size,), "float32")):
+        with T.Kernel(size // 256, threads=128) as block:
+            for i in T.Parallel(256):
+                b[block * 256 + i] = a[block * 256 + i] * factor + 1
+
+    a, b = np.arange(size, dtype="f") % 64, np.zeros(size, "f")
+    return main.program, (a, b), a * factor + 1
+
+
+def gemm(size, factor):
+    shape = (size, size)
+
+    @T.prim_func
+    def main(a: T.Tensor(shape, "float16"), b: T.Tensor(shape, "float16"), c: T.Tensor(shape, "float32")):
+        with T.Kernel(size // 128, size // 128, threads=256) as (col, row):
+            a_tile, b_tile = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 128), "float16")
+            total = T.alloc_fragment((128, 128), "float32")
+            T.fill(total, factor)
+            for step in T.Pipelined(size // 64, num_stages=3):
+                T.copy(a[row * 128, step * 64], a_tile)
+                T.copy(b[step * 64, col * 128], b_tile)
+                T.gemm(a_tile, b_tile, total)
+            T.copy(total, c[row * 128, col * 128])
+
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, *shape)).astype(np.float16)
+    return main.program, (a, b, np.zeros(shape, "f")), a.astype("f") @ b.astype("f") + factor
+
+
+def timed(work):
+    """Seconds on the clock, and seconds of the processor for this process and its compilers."""
+    start, used = time.perf_counter(), time.process_time() + sum(os.times()[2:4])
+    work()
+    return time.perf_counter() - start, time.process_time() + sum(os.times()[2:4]) - used
+
+
+def measure(problem, size, target, factor):
+    """A first call, of a kernel that no cache has seen since `factor` is in it, and then a second."""
+    program, arguments, expected = problem(size, factor)
+    launcher = Launcher(program, target=target)
+    first, second = (timed(lambda: launcher(*arguments)) for _ in range(2))
+    np.testing.assert_array_equal(arguments[-1], expected)
+    return *first, *second
+
+
+def main():
+    cases = [
+        ("1,024 elements, scaled", scale_and_add, 1024, "emulator"),
+        ("1,048,576 elements, scaled", scale_and_add, 1 << 20, "emulator"),
+        ("256x256x256 GEMM, sm_90a", gemm, 256, "emulator"),
+        ("256x256x256 GEMM, sm_80", gemm, 256, "emulator:sm_80"),
+        ("1024x1024x1024 GEMM, sm_90a", gemm, 1024, "emulator"),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        store.set_root(folder)
+        print("first kernel, with the emulator's own library: {:.1f} s ({:.1f} s)".format(*measure(*cases[0][1:], 0)))
+        print(f"{'median seconds (of the processor)':34}{'compile and run':>18}{'run':>18}")
+        for name, *case in cases:
+            rows = [measure(*case, factor) for factor in range(2, 2 + REPEATS)]
+            medians = map(statistics.median, zip(*rows, strict=True))
+            print("{:34}{:10.3f} ({:.3f}){:10.3f} ({:.3f})".format(name, *medians), flush=True)
+
+
+if __name__ == "__main__":
+    main()
