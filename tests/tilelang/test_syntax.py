@@ -192,3 +192,16 @@ def test_slices_and_vector_types_work_lane_by_lane(device):
     kernel(x, out, word)
     assert out.tolist() == [8, 10, 12, 14, 0, 1, 2, 3]
     assert word.view(torch.float16).tolist() == [1, 2]
+
+
+def test_long_sums_and_long_chains_of_branches(tmp_path):
+    arms = "".join(f"        {'el' * bool(n)}if x[0] == {n}:\n            x[1] = {n * n}\n" for n in range(40))
+    path = tmp_path / "long.py"
+    path.write_text(
+        "@T.prim_func\ndef kernel(x: T.Tensor((3,), 'int32')):\n    with T.Kernel(1, threads=1):\n"
+        f"{arms}        x[2] = {' + '.join(f'(x[0] ^ {n})' for n in range(1000))}\n"
+    )
+    exec(compile(path.read_text(), str(path), "exec"), scope := {"T": T})
+    x = np.array([37, 0, 0], np.int32)
+    tilelang.compile(scope["kernel"])(x)
+    assert x.tolist() == [37, 37 * 37, sum(37 ^ n for n in range(1000))]

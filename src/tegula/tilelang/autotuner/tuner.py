@@ -117,14 +117,15 @@ class _Search:
             return tuning.Trial(kernel.launcher, self.inputs(kernel))
 
         profile = self.profile
+        checked = profile.ref_prog is not None and not profile.skip_check
         best = tuning.autotune(
             name,
             configs,
             trial,
             source=self.fingerprint(configs),
-            key=_described(self.given or ()),
+            key=[_described(self.given or ()), checked],
             place=locate(*self.given or (), target=tegula_target(target)),
-            check=self.check if profile.ref_prog and not profile.skip_check else None,
+            check=self.check if checked else None,
             warmup=profile.warmup,
             rep=profile.rep,
         )

@@ -1,9 +1,9 @@
-"""Branches and loops of the kernel, as the context managers that rewritten code enters."""
+"""Branches and loops of the kernel, as rewritten code runs them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from tegula import ir
@@ -119,34 +119,32 @@ def _refuse_else(has_else: bool) -> None:
         raise KernelError("a loop of the kernel cannot have an `else` clause", "keep a flag in a T.alloc_var")
 
 
-@contextmanager
-def for_loop(source: Any, has_else: bool) -> Iterator[Iterable[Any]]:
+def for_loop(source: Any, has_else: bool) -> Iterator[Any]:
     """The trips to run while tracing: one for a loop of the kernel, and all of them for a Python iterable."""
     if isinstance(source, Loop):
         _refuse_else(has_else)
         with source.manager as indices:
-            yield [indices]
+            yield indices
     elif isinstance(source, PrimExpr):
         raise KernelError(f"cannot loop over the scalar `{source}`", "use T.serial")
     else:
         with current().nest("python loop"):
-            yield _limited(source)
+            yield from _limited(source)
 
 
-@contextmanager
-def while_loop(test: Callable[[], Any], literal: bool, has_else: bool) -> Iterator[Iterable[Any]]:
+def while_loop(test: Callable[[], Any], literal: bool, has_else: bool) -> Iterator[Any]:
     """As `for_loop`. `while True` is a loop of the kernel, since only a `break` can end it."""
     trace = current()
     condition, setup = _captured(lambda: decide(test()))
     if isinstance(condition, bool) and not (literal and condition):
         with trace.nest("python loop"):
-            yield _limited(iter(lambda: bool(test()), False))
+            yield from _limited(iter(lambda: bool(test()), False))
         return
     _refuse_else(has_else)
     with trace.while_(ir.TRUE if setup else ir.as_expr(condition)), trace.nest("loop"):
         if setup:
             trace.emit(*setup, ir.If(~ir.as_expr(condition), (ir.Break(loc=trace.loc),)))
-        yield [None]
+        yield None
 
 
 def jump(kind: str) -> bool:

@@ -9,7 +9,10 @@ import ast
 import copy
 import inspect
 import itertools
+import sys
+import threading
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -17,6 +20,8 @@ from typing import Any
 from tegula.errors import Loc
 from tegula.tilelang.frontend.mistakes import HOOKS, KernelError
 
+_DEEPEST = 20_000
+_recursion_lock = threading.RLock()
 _IN_PLACE = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -61,10 +66,11 @@ def _with(manager: ast.expr, name: str, body: list[ast.stmt]) -> ast.With:
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """What a function holds, without the insides of the functions and classes that it defines."""
-    for child in ast.iter_child_nodes(node):
-        yield child
+    pending = list(ast.iter_child_nodes(node))
+    while pending:
+        yield (child := pending.pop())
         if not isinstance(child, ast.FunctionDef | ast.ClassDef):
-            yield from own_nodes(child)
+            pending += ast.iter_child_nodes(child)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -85,7 +91,7 @@ class _Rewriter(ast.NodeTransformer):
         return result
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        results = map(self.visit, body)
+        results = [self.visit(stmt) for stmt in body]
         return [new for result in results for new in (result if isinstance(result, list) else [result])]
 
     def assign(self, target: ast.expr, value: ast.expr, hook: str = "assign") -> list[ast.stmt]:
@@ -129,26 +135,26 @@ class _Rewriter(ast.NodeTransformer):
         name = node.target.id
         return ast.Assign([node.target], _hook("update", name, _IN_PLACE[type(node.op)], _load(name), value))
 
-    def visit_If(self, node: ast.If) -> ast.stmt:
+    # Python allows only 20 nested `with` and `for` blocks, so branches and loops add none of their own.
+
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
         name = self.temporary()
-        arms: list[ast.stmt] = [ast.If(_call(name, "then"), self.block(node.body), [])]
+        opening = ast.Assign([_store(name)], _hook("branch", self.visit(node.test)))
+        arms = [ast.If(_call(name, "then"), self.block(node.body), [])]
         if node.orelse:
             arms.append(ast.If(_call(name, "otherwise"), self.block(node.orelse), []))
-        return _with(_hook("branch", self.visit(node.test)), name, arms)
+        return [opening, *arms, ast.Expr(_call(name, "close"))]
 
     def visit_For(self, node: ast.For) -> ast.stmt:
-        trips, item, source = self.temporary(), self.temporary(), self.visit(node.iter)
+        item, source = self.temporary(), self.visit(node.iter)
         if isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range":
             source.func = _hook("builtin", source.func)
         body = [*self.assign(node.target, _load(item), "define"), *self.block(node.body)]
-        loop = ast.For(_store(item), _load(trips), body, self.block(node.orelse))
-        return _with(_hook("loop", source, bool(node.orelse)), trips, [loop])
+        return ast.For(_store(item), _hook("loop", source, bool(node.orelse)), body, self.block(node.orelse))
 
     def visit_While(self, node: ast.While) -> ast.stmt:
-        trips = self.temporary()
-        loop = ast.For(_store(self.temporary()), _load(trips), self.block(node.body), self.block(node.orelse))
-        literal = isinstance(node.test, ast.Constant)
-        return _with(_hook("repeat", _later(self.visit(node.test)), literal, bool(node.orelse)), trips, [loop])
+        trips = _hook("repeat", _later(self.visit(node.test)), isinstance(node.test, ast.Constant), bool(node.orelse))
+        return ast.For(_store(self.temporary()), trips, self.block(node.body), self.block(node.orelse))
 
     def visit_With(self, node: ast.With) -> ast.stmt:
         body = self.block(node.body)
@@ -228,7 +234,20 @@ class _Identity:
         return isinstance(other, _Identity) and other.code is self.code
 
 
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """A long sum, or a long chain of `elif`, is a deep tree."""
+    with _recursion_lock:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEEPEST))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+
+
 @lru_cache(maxsize=1024)
+@_deep_recursion()
 def _parse(key: _Identity) -> ast.FunctionDef:
     code = key.code
     place = Loc(code.co_filename, code.co_firstlineno)
@@ -251,6 +270,7 @@ def syntax_tree(function: Any) -> ast.FunctionDef:
 
 
 @lru_cache(maxsize=1024)
+@_deep_recursion()
 def _compile(key: _Identity, free: tuple[str, ...]) -> CodeType:
     tree = copy.deepcopy(_parse(key))
     arguments = tree.args
