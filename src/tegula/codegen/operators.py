@@ -9,7 +9,7 @@ from tegula.codegen.syntax import Code, c_type, call, choice, converted, infix, 
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_LOGIC = {"and": "&&", "or": "||", "xor": "!="}
+_OWN_HALF_FUNCTIONS = {"add", "sub", "mul", "nextafter"}
 _OWN_FLOAT_FUNCTIONS = {"min", "max", "isnan", "isinf", "isfinite", "signbit", "add_rn", "mul_rn"}
 _EXACT_IN_FLOAT32 = 1 << 24
 
@@ -32,8 +32,8 @@ def operation(node: ir.Apply, operands: Sequence[Code]) -> Code:
         operands = [literal(int(arg.value), ir.INT32) if isinstance(arg, ir.Const) else code for arg, code in pairs]
     if node.op in _COMPARISONS:
         return infix(operands[0], _COMPARISONS[node.op], operands[1])
-    if source is ir.BOOL:
-        return prefix("!", operands[0]) if node.op == "not" else infix(operands[0], _LOGIC[node.op], operands[1])
+    if source is ir.BOOL:  # not `&&` and `||`, which compile to branches
+        return prefix("!", operands[0]) if node.op == "not" else infix(operands[0], _SYMBOLS[node.op], operands[1])
     result = _integer(node, operands)
     return _wrap(result, source) if source.bits < 32 else result
 
@@ -113,8 +113,8 @@ def _widened(value: ir.Expr, code: Code) -> Code:
 
 def _float(node: ir.Apply, operands: Sequence[Code]) -> Code:
     op, dtype = node.op, node.args[0].dtype
-    if op == "nextafter" and dtype.bits == 16:
-        return call(f"tg_nextafter_{tag(dtype)}", *operands)
+    if op in _OWN_HALF_FUNCTIONS and dtype.bits == 16:
+        return call(f"tg_{op}_{tag(dtype)}", *operands)
     values = [_widened(arg, code) for arg, code in zip(node.args, operands, strict=True)]
     if dtype is ir.FLOAT64:
         op = op.removeprefix("fast_")
@@ -135,8 +135,10 @@ def _cast(value: ir.Expr, code: Code, target: ir.DType) -> Code:
         return infix(code, "!=", Code("0"))
     if target.is_integer:
         return call(f"tg_f{max(source.bits, 32)}_to_{tag(target)}", code) if source.is_float else _wrap(code, target)
+    if source.is_integer and source.bits < 32 and target is not ir.FLOAT64:
+        source, code = ir.FLOAT32, call("tg_short_to_f32", code)
     if not is_narrow_float(target):
-        return code if target is ir.FLOAT32 and is_narrow_float(source) else converted(c_type(target), code)
+        return code if target is ir.FLOAT32 and source.is_float and source.bits <= 32 else converted(c_type(target), code)
     # On the way to a narrow float, a first rounding to odd leaves the second one as it would be alone.
     if source is ir.FLOAT64:
         code = call("tg_f64_to_odd_f32", code)

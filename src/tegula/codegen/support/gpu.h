@@ -78,11 +78,47 @@ TG_FN ${T} tg_f64_to_${T}(double a) { return a != a ? 0 : __double2${name}_rz(a)
 //: tg_f64_to_f32_rz
 TG_FN float tg_f64_to_f32_rz(double a) { return __double2float_rz(a); }
 
-//: tg_f32_to_${T}
-//| T = f16 | bf16
-TG_FN ${T} tg_f32_to_${T}(float a) {
-  ${T} result;
-  asm("cvt.rn.${T}.f32 %0, %1;" : "=h"(result) : "f"(a));
+//: tg_f32_to_f16
+TG_FN f16 tg_f32_to_f16(float a) {
+  f16 result;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(a));
+  return result;
+}
+
+//: tg_f32_to_bf16
+// The instruction for a pair is four times as fast as that for one.
+TG_FN bf16 tg_f32_to_bf16(float a) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(a));
+  return (bf16)pair;
+}
+
+//: tg_short_to_f32
+// So is the one for 32-bit integers, which the compiler would pass over for a narrow operand.
+TG_FN float tg_short_to_f32(int a) {
+  float result;
+  asm("cvt.rn.f32.s32 %0, %1;" : "=f"(result) : "r"(a));
+  return result;
+}
+
+//: tg_${op}_f16
+//| op = add | sub | mul
+TG_FN f16 tg_${op}_f16(f16 a, f16 b) {
+  f16 result;
+  asm("${op}.rn.f16 %0, %1, %2;" : "=h"(result) : "h"(a), "h"(b));
+  return result;
+}
+
+//: tg_${op}_bf16
+//| op x y z = add a 0x3f80 b | sub b 0xbf80 a | mul a b 0x8000
+// Before sm_90 the only instruction is the multiply-add, here with 1, -1 or -0.
+TG_FN bf16 tg_${op}_bf16(bf16 a, bf16 b) {
+  bf16 result;
+#if __CUDA_ARCH__ >= 900
+  asm("${op}.rn.bf16 %0, %1, %2;" : "=h"(result) : "h"(a), "h"(b));
+#else
+  asm("fma.rn.bf16 %0, %1, %2, %3;" : "=h"(result) : "h"(${x}), "h"((bf16)${y}), "h"((bf16)${z}));
+#endif
   return result;
 }
 

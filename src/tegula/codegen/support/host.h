@@ -141,6 +141,14 @@ TG_FN u${N} tg_${F}_to_u${N}(${F} a) {
   return a >= ${limit} ? ~(u${N})0 : inside;
 }
 
+//: tg_short_to_f32
+TG_FN float tg_short_to_f32(int a) { return (float)a; }
+
+//: tg_${op}_${T}
+//| op symbol = add + | sub +- | mul *
+//| T = f16 | bf16
+TG_FN ${T} tg_${op}_${T}(${T} a, ${T} b) { return tg_f32_to_${T}(tg_${T}_to_f32(a) ${symbol} tg_${T}_to_f32(b)); }
+
 //: tg_print
 #ifdef __APPLE__
 TG_EXTERN int tg_flush(void*) __asm__("_fflush");
