@@ -246,3 +246,12 @@ def test_a_computed_operand_alternates_between_two_slots(device, trips, reused):
 @pytest.mark.parametrize("k", [8, 72, 136, 456])
 def test_a_lone_product_runs_into_the_next_trip_without_a_producer(device, k):
     assert "cp.async, in 4 stages" in check_products(products((128, 64, 64), 256), device, 136, 72, k, tma=False)
+
+
+@pytest.mark.parametrize(
+    ("m", "options", "shared"), [(16, {}, True), (16, {"multicast": False}, False), (17, {}, False)]
+)
+def test_neighbouring_blocks_share_loads_if_the_tiles_pair_up(device, m, options, shared):
+    """16 x 17 tiles pair up, and 17 x 17 do not."""
+    choices = check_products(products((128, 256, 16), 256), device, m * 128 - 120, 16 * 256 + 8, 24, **options)
+    assert ("multicast" in choices) == shared
