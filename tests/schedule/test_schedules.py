@@ -255,3 +255,12 @@ def test_neighbouring_blocks_share_loads_if_the_tiles_pair_up(device, m, options
     """16 x 17 tiles pair up, and 17 x 17 do not."""
     choices = check_products(products((128, 256, 16), 256), device, m * 128 - 120, 16 * 256 + 8, 24, **options)
     assert ("multicast" in choices) == shared
+
+
+def test_the_environment_turns_steps_off(device, monkeypatch):
+    monkeypatch.setenv("TEGULA_DISABLE", "persist,rotate")
+    choices = check_chain(device, 2)
+    assert ("producer" in choices, "persistent" in choices, "rotated" in choices) == (True, False, False)
+    monkeypatch.setenv("TEGULA_DISABLE", "speed")
+    with pytest.raises(ValueError, match="not speed"):
+        check_chain(device, 2)

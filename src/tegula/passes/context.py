@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tegula import ir
 from tegula.errors import Loc
@@ -30,6 +31,14 @@ class Options:
     max_registers: int = 0
     verify: bool = False
     """Check the IR after every pass."""
+
+    def in_environment(self) -> Options:
+        """These options, less the switches that `TEGULA_DISABLE` names."""
+        names = os.environ.get("TEGULA_DISABLE", "").replace(",", " ").split()
+        switches = [name for name, default in vars(Options()).items() if default is True]
+        if unknown := [name for name in names if name not in switches]:
+            raise ValueError(f"TEGULA_DISABLE takes some of {', '.join(switches)}, not {unknown[0]}")
+        return replace(self, **dict.fromkeys(names, False))
 
 
 @dataclass(frozen=True)

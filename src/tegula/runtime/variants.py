@@ -22,10 +22,10 @@ class Variants:
     """The variants of one program for one target. On disk, the n-th that was compiled is the entry `<key>-<n>`."""
 
     def __init__(self, program: ir.Program, target: Target, options: Options) -> None:
-        self._program, self._target, self._options = program, target, options
+        self._program, self._target, self._options = program, target, options.in_environment()
         self._variables = compiler.host_vars(program)
         text = ir.program_text(program, lines=True)
-        self._key = store.digest([text, repr(target), repr(options), *_tools(target), store.source_digest()])
+        self._key = store.digest([text, repr(target), repr(self._options), *_tools(target), store.source_digest()])
         self._known: list[Variant] = []
 
     def find(self, witness: Witness | None) -> Variant:
