@@ -8,6 +8,11 @@ import tegula.triton as triton
 import tegula.triton.language as tl
 
 
+@pytest.fixture(autouse=True)
+def without_stored_results(monkeypatch):
+    monkeypatch.setenv("TEGULA_RETUNE", "1")
+
+
 @triton.jit
 def accumulate(x, total, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
     tl.static_assert(BLOCK != 13, "unlucky")

@@ -72,6 +72,10 @@ def constant_pointer(x: tl.const, n):
     tl.store(x, 1)  # here: tl.const
 
 
+def too_few_pointers(x, n):
+    tl.store(x + tl.arange(0, 2)[:, None], tl.zeros((2, 2), tl.int8))  # here: cannot write a tile of shape [2, 2]
+
+
 def static_assertion(x, n):
     tl.static_assert(n.dtype == tl.int64, "n must be wide")  # here: n must be wide
 
@@ -142,6 +146,11 @@ def test_using_the_language_outside_a_kernel():
         tl.arange(0, 4)
     with pytest.raises(RuntimeError, match=r"one_branch\[grid\]"):
         triton.jit(one_branch)(None, 1)
+
+
+def test_gluon_is_refused_by_name():
+    with pytest.raises(ImportError, match="Gluon"):
+        import tegula.triton.experimental.gluon  # noqa: F401
 
 
 def test_a_function_without_source():

@@ -10,8 +10,8 @@ import tegula
 import tegula.triton as triton
 import tegula.triton.language as tl
 from tegula.runtime import use_target
+from tegula.triton.backends.compiler import GPUTarget
 from tegula.triton.compiler import ASTSource
-from tegula.triton.device import GPUTarget
 from tegula.triton.tools.compile_only import kernel_source
 
 OFFSET = tl.constexpr(1)
@@ -48,6 +48,15 @@ def test_what_a_kernel_is_specialized_on():
     assert len({first, *others}) == 5
     assert put[(1,)](out, 1.0, 0.0) is not put[(1,)](out, 1.0, -0.0)
     assert np.signbit(out[0])
+
+
+def test_parameters_may_have_any_name_and_be_keyword_only():
+    @triton.jit
+    def kernel(type, _key, num_warps: tl.constexpr, int=2, *, grid):
+        tl.store(type, _key * int + grid + 100 * tl.extra.cuda.num_warps())
+
+    kernel[(1,)](out := np.zeros(1, np.int32), 3, num_warps=2, grid=10)
+    assert out[0] == 216
 
 
 def test_do_not_specialize():

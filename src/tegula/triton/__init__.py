@@ -29,12 +29,6 @@ __all__ = [
 __version__ = dialect.chosen().version
 """The version of Triton whose language this is."""
 
-_REFUSED = {
-    "experimental": "Gluon, with its explicit layouts, is not supported",
-    "profiler": "Proton is not supported: use torch.profiler or Nsight",
-    "ops": "triton.ops left Triton in 3.0",
-}
-
 
 def cdiv(x: Any, y: Any) -> Any:
     """Division that rounds up."""
@@ -53,5 +47,5 @@ def set_allocator(allocator: Callable[..., Any]) -> None:
 def __getattr__(name: str) -> Any:
     if name == "code_gen" and dialect.chosen() is dialect.TRITON_1:
         return importlib.import_module(f"{__name__}.code_gen")
-    reasons = {**_REFUSED, "code_gen": "it belongs to Triton 1.x, which TEGULA_TRITON=1 turns on"}
-    raise AttributeError(f"triton has no attribute {name!r}" + (f": {reasons[name]}" if name in reasons else ""))
+    note = ": it belongs to Triton 1.x, which TEGULA_TRITON=1 turns on" if name == "code_gen" else ""
+    raise AttributeError(f"triton has no attribute {name!r}{note}")

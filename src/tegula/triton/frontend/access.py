@@ -29,8 +29,8 @@ class Access:
             pointer, truth(True if mask is None else mask), *stored
         )
         self._shape = self._pointer.shape
-        if writes and self._shape != pointer.shape and pointer.numel == 1 < self._pointer.numel:
-            raise ValueError(f"cannot write a tile of shape {list(self._shape)} through one pointer")
+        if writes and self._pointer.numel != pointer.numel:
+            raise ValueError(f"cannot write a tile of shape {list(self._shape)} through {pointer}")
 
     def _address(self, coords: Sequence[ir.Expr]) -> ir.Address:
         return ir.Address(self._buffer, [self._pointer.at(coords)], self._hints)

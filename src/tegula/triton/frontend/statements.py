@@ -312,7 +312,8 @@ class Frame(Evaluator):
 def _joined(join: Join, name: str, scopes: Sequence[Scope]) -> Any:
     label = name.strip("<>")
     if all(name in scope for scope in scopes):
-        return join.merge(label, *(scope[name] for scope in scopes))
+        first, second = (scope[name] for scope in scopes)
+        return first if first is second else join.merge(label, first, second)
     side = int(name in scopes[1])
     jump = scopes[1 - side][_JUMP]
     if name == _RESULT or isinstance(jump, tensor) or jump != _NONE:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -44,6 +46,7 @@ class KernelParam:
     num: int
     name: str
     default: Any
+    keyword_only: bool
     annotation: str
     """The last word of its annotation, such as "constexpr" or "int64"."""
     do_not_specialize: bool
@@ -117,27 +120,38 @@ def annotation_word(annotation: Any) -> str:
     return "constexpr" if "constexpr" in text else text.rpartition(".")[2]
 
 
+# `$` stands for a prefix that keeps the binder's own names apart from the kernel's parameters.
+_PREFIX = "_tegula_"
 _BINDER = """\
-def bind(_grid, /, {parameters}**_options):
-    if _tracing.THREADS and _tracing.active():
+def bind($grid, /, {parameters}**$options):
+    if $tracing.THREADS and $tracing.active():
         return None
-    _key = ({keys}num_warps, num_stages, _options and _tuple(_options.items()) or None)
+    $key = ({keys}num_warps, num_stages, $options and $tuple($options.items()) or None)
     try:
-        _kernel = _kernels[_key]
-    except (_KeyError, _TypeError):
-        _kernel = None
-    if _kernel is None or not _kernel.is_current():
-        _kernel = _specialize(_key, ({names}), {{**_options, 'num_warps': num_warps, 'num_stages': num_stages}})
-    if _callable(_grid):
-        _grid = _grid({{{meta}}})
+        $kernel = $kernels[$key]
+    except ($KeyError, $TypeError):
+        $kernel = None
+    if $kernel is None or not $kernel.is_current():
+        $kernel = $specialize($key, ({names}), {{**$options, 'num_warps': num_warps, 'num_stages': num_stages}})
+    if $callable($grid):
+        $grid = $grid({{{meta}}})
     return {action}
 """
 _USUAL_KEY = (
-    "{name}.dtype if (_class := _type({name})) in _tensors"
-    " else {name} == 1 if _class is _int and -0x80000000 <= {name} <= 0x7FFFFFFF"
-    " else _class if _class is _float or {name} is None else _kinds[{num}]({name})"
+    "{name}.dtype if ($class := $type({name})) in $tensors"
+    " else {name} == 1 if $class is $int and -0x80000000 <= {name} <= 0x7FFFFFFF"
+    " else $class if $class is $float or {name} is None else $params[{num}].kind({name}, $dialect)"
 )
-_CONSTANT_KEY = "{name} if _type({name}) is _int else _constant_key({name})"
+_CONSTANT_KEY = "{name} if $type({name}) is $int else $constant_key({name})"
+
+
+def _heads(params: Sequence[KernelParam]) -> list[str]:
+    """The kernel's parameters, then the usual options unless it has parameters of those names."""
+    heads = [param.name + f"=$params[{param.num}].default" * param.has_default for param in params]
+    options = {"num_warps", "num_stages"} - {param.name for param in params}
+    heads += [f"{option}={getattr(LaunchOptions, option)}" for option in sorted(options)]
+    positional = sum(not param.keyword_only for param in params)
+    return [*heads[:positional], "*", *heads[positional:]] if heads[positional:] else heads
 
 
 def generate_binder(
@@ -152,27 +166,19 @@ def generate_binder(
 
     It launches that and returns it, or else returns it with the grid and the arguments in order.
     """
-    namespace: dict[str, Any] = {f"_{kind.__name__}": kind for kind in (int, float, tuple, type, KeyError, TypeError)}
-    namespace.update(_callable=callable, _tensors=_TENSOR_CLASSES, _constant_key=constant_key, _tracing=tracing)
-    namespace.update(_kernels=kernels, _specialize=specialize, _defaults=[param.default for param in params])
-    namespace["_kinds"] = [lambda value, param=param: param.kind(value, dialect) for param in params]
-    heads = [param.name + (f"=_defaults[{param.num}]" if param.has_default else "") for param in params]
-    first_default = next((param.num for param in params if param.has_default), len(params))
-    required = [param.num for param in params[first_default:] if not param.has_default]
-    options = [f"{option}={getattr(LaunchOptions, option)}" for option in ("num_warps", "num_stages")]
-    options = [option for option in options if option.partition("=")[0] not in (param.name for param in params)]
-    keywords = [*heads[required[0] :], *options] if required else options
-    heads = [*heads[: required[0] if required else None], *(["*", *keywords] if keywords else [])]
     names = "".join(f"{param.name}, " for param in params)
     keys = [(_CONSTANT_KEY if param.is_constexpr else _USUAL_KEY).format_map(vars(param)) for param in params]
     text = _BINDER.format(
-        parameters="".join(f"{head}, " for head in heads),
+        parameters="".join(f"{head}, " for head in _heads(params)),
         keys="".join(f"({key}), " for key in keys),
         names=names,
         meta=", ".join(f"{param.name!r}: {param.name}" for param in params),
-        action=f"_kernel.launch(_grid, {names})" if launches else f"_kernel, _grid, ({names})",
+        action=f"$kernel.launch($grid, {names})" if launches else f"$kernel, $grid, ({names})",
     )
-    exec(compile(text, f"<arguments of {name}>", "exec"), namespace)
+    known: dict[str, Any] = {"tensors": _TENSOR_CLASSES, "constant_key": constant_key, "tracing": tracing}
+    known.update(vars(builtins), kernels=kernels, specialize=specialize, params=params, dialect=dialect)
+    namespace = {_PREFIX + word: known[word] for word in re.findall(r"\$(\w+)", text) if word in known}
+    exec(compile(text.replace("$", _PREFIX), f"<arguments of {name}>", "exec"), namespace)
     binder: Callable[..., Any] = namespace["bind"]
     binder.__name__ = binder.__qualname__ = name
     return binder

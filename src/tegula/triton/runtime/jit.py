@@ -128,12 +128,17 @@ class JITFunction(KernelInterface):
         self.__name__, self.__qualname__, self.__doc__ = fn.__name__, fn.__qualname__, fn.__doc__
         self.__module__, self.__globals__, self.signature = fn.__module__, fn.__globals__, self._source.signature
         self.arg_names = list(self.signature.parameters)
-        exact, aligned = set(do_not_specialize or ()), set(do_not_specialize_on_alignment or ())
         self.params = [
             KernelParam(
-                n, name, p.default, annotation_word(p.annotation), bool({n, name} & exact), bool({n, name} & aligned)
+                num,
+                name,
+                parameter.default,
+                keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
+                annotation=annotation_word(parameter.annotation),
+                do_not_specialize=not {num, name}.isdisjoint(do_not_specialize or ()),
+                do_not_specialize_on_alignment=not {num, name}.isdisjoint(do_not_specialize_on_alignment or ()),
             )
-            for n, (name, p) in enumerate(self.signature.parameters.items())
+            for num, (name, parameter) in enumerate(self.signature.parameters.items())
         ]
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
         self._by_key: dict[Hashable, CompiledKernel] = {}

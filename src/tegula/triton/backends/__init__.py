@@ -1,0 +1,1 @@
+"""Where Triton keeps its back ends. Only the name of a target is here."""

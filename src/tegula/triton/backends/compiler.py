@@ -1,0 +1,5 @@
+"""The target that `triton.compile` takes."""
+
+from tegula.triton.device import GPUTarget
+
+__all__ = ["GPUTarget"]
