@@ -120,8 +120,13 @@ def _set_max_registers(call: ir.Call, count: int, increase: int) -> _Form:
 
 # Wide accesses.
 
-_plain("move")
 _plain("zero")
+
+
+@_rule
+def _move(call: ir.Call, size: int) -> _Form:
+    to, source = (isinstance(place, ir.Address) and place.buffer.scope is ir.Scope.LOCAL for place in call.args)
+    return _Form(f"{size}" if to and source else f"{size}_in" if to else f"{size}_out")
 
 
 def _hinted(size: int, access: ir.Access, opcode: str) -> _Form:

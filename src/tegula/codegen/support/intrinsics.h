@@ -85,16 +85,25 @@ TG_FN u32 tg_byte_permute(u32 a, u32 b, u32 selector) {
 }
 
 //: tg_move_${bytes}
-TG_FN void tg_move_${bytes}(void* to, const void* from) {  // the cast alone does not always keep the access whole
-  *(${word}*)__builtin_assume_aligned(to, ${bytes}) = *(const ${word}*)__builtin_assume_aligned(from, ${bytes});
+TG_FN void tg_move_${bytes}(void* to, const void* from) { *(${word}*)to = *(const ${word}*)from; }
+
+//: tg_move_${bytes}_in
+// The cast alone does not always keep an access to memory whole. Said of a local array, this would spill it.
+TG_FN void tg_move_${bytes}_in(void* to, const void* from) {
+  tg_move_${bytes}(to, __builtin_assume_aligned(from, ${bytes}));
+}
+
+//: tg_move_${bytes}_out
+TG_FN void tg_move_${bytes}_out(void* to, const void* from) {
+  tg_move_${bytes}(__builtin_assume_aligned(to, ${bytes}), from);
 }
 
 //: tg_zero_${bytes}
 TG_FN void tg_zero_${bytes}(void* to) { *(${word}*)to = ${word}{}; }
 
 //: tg_${op}_global_${bytes}_plain
-//| op = load | store
-TG_FN void tg_${op}_global_${bytes}_plain(void* to, const void* from) { tg_move_${bytes}(to, from); }
+//| op way = load in | store out
+TG_FN void tg_${op}_global_${bytes}_plain(void* to, const void* from) { tg_move_${bytes}_${way}(to, from); }
 
 //: tg_load_global_1_${hint}
 //| hint = volatile | cv | ca | cg | cs | lu | nc | evict_first | evict_last | evict_normal | no_allocate
