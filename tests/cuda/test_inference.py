@@ -138,6 +138,23 @@ def test_branches_on_the_thread_give_each_group_its_own_tile_ops(lower, device):
     assert tilelang.compile(kernel, out_idx=[1])(x).tolist() == [x[0].sum(), x[1].max(), x[2].min()]
 
 
+def test_a_fragment_that_the_block_only_clears_lives_with_the_group_that_uses_it(lower, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((4, 256), "float32"), y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=128):
+            total = T.alloc_fragment((256,), "float32")
+            T.clear(total)
+            if T.get_thread_binding() >= 64:
+                for k in T.serial(4):
+                    for j in T.Parallel(256):
+                        total[j] += x[k, j]
+                T.copy(total, y)
+
+    assert lower(kernel).kernel.shared_bytes == 0
+    x = torch.randint(-99, 99, (4, 256), device=device).float()
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), x.sum(0))
+
+
 def test_a_tile_op_that_only_some_threads_reach_is_refused(lower):
     @T.prim_func
     def kernel(x: T.Tensor((256,), "float32"), y: T.Tensor((256,), "float32")):

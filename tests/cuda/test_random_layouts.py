@@ -102,22 +102,45 @@ class Writer:
         with self.b.parallel(shape) as coords:
             self.b.store(tile.at(*coords), a[tuple(first(coords))] * 3 + b[tuple(second(coords))])
 
-    def update(self):
-        """Part of a tile, under a condition, some number of times."""
+    def addition(self):
+        """Add to part of a tile, under a condition. Gives the function that does the same to the values."""
         tile, other = self.pick(1), self.pick()
+        if other is tile:
+            return lambda: None
         step = self.random.choice([1, 1, 2])
         start = self.random.randrange(min(step, tile.extents[-1]))
         shape = (*tile.extents[:-1], len(range(start, tile.extents[-1], step)))
         where, limit = self.indexing(shape, other.extents), self.random.choice([shape[-1], shape[-1] // 2 + 1])
-        trips = self.random.choice([1, 1, 3])
-        if other is tile:
-            return
-        with self.b.for_("trip", trips), self.b.parallel(shape) as coords, self.b.when(coords[-1] < limit):
+        with self.b.parallel(shape) as coords, self.b.when(coords[-1] < limit):
             target = tile.at(*coords[:-1], coords[-1] * step + start)
             self.b.store(target, target.load + other[tuple(where(coords))])
-        grid = np.indices(shape)
-        added = np.where(grid[-1] < limit, self.values[other][tuple(where(grid))], 0).astype(np.int64) * trips
-        self.values[tile][..., start::step] += added.astype(TYPES[self.dtype])
+
+        def model():
+            grid = np.indices(shape)
+            self.values[tile][..., start::step] += self.values[other][tuple(where(grid))] * (grid[-1] < limit)
+
+        return model
+
+    def update(self):
+        """A loop of additions, some of them skipped by a branch or a jump."""
+        self.pick(1)
+        trips, script = self.random.choice([1, 1, 2, 4]), []
+        with self.b.for_("trip", trips) as trip:
+            for _ in range(self.random.randint(1, 4)):
+                kind, turn = (
+                    self.random.choice([*["always"] * 4, "unless", ir.Break, ir.Continue]),
+                    self.random.randrange(3),
+                )
+                with self.b.when({"always": ir.TRUE, "unless": ~ir.equal(trip, turn)}.get(kind, ir.equal(trip, turn))):
+                    script.append((kind, turn, self.addition() if isinstance(kind, str) else self.b.emit(kind())))
+        for trip in range(trips):
+            for kind, turn, model in script:
+                if kind is ir.Break and trip == turn:
+                    return
+                if kind is ir.Continue and trip == turn:
+                    break
+                if kind == "always" or (kind == "unless" and trip != turn):
+                    model()
 
     def serial_sum(self):
         source = self.pick(2)
@@ -192,7 +215,16 @@ class Writer:
 
     def program(self):
         self.load()
-        steps = [self.load, self.update, self.serial_sum, self.gather, self.scan, self.by_threads, self.in_a_group]
+        steps = [
+            self.load,
+            self.update,
+            self.update,
+            self.serial_sum,
+            self.gather,
+            self.scan,
+            self.by_threads,
+            self.in_a_group,
+        ]
         for _ in range(self.random.randint(2, 7)):
             self.random.choice([*steps, *[self.elementwise, self.reduce] * 2])()
         for tile in self.tiles[-3:]:

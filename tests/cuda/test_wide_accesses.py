@@ -147,7 +147,8 @@ def test_a_gather_of_wrapping_rows(shift, width, device):
     table = torch.randn(21, width, device=device)
     keys = torch.randint(-2, 20, (16,), dtype=torch.int32, device=device)
     out = torch.empty(16, 64, device=device)
-    compiled = wrapped_rows[(1,)](table, keys, out, shift, width, 64)
+    wrapped_rows[(1,)](table, keys, out, shift, width, 64)
     places = width + keys[:, None] * width + torch.fmod(shift + torch.arange(64, device=device), width)
     assert torch.equal(out, torch.where(keys[:, None] >= 0, table.flatten()[places], -1.0))
-    assert (compiled.asm["ptx"].count("ld.global.v4") > 1) == (width % 4 == 0)
+    source = triton.jit(wrapped_rows.fn).warmup(table, keys, out, shift, width, 64, grid=(1,)).asm["source"]
+    assert f"tg_move_{16 if width % 4 == 0 else 8}_in(&table" in source

@@ -15,7 +15,8 @@ from tegula.ir.simplify import simplify
 from tegula.passes.cleanup import jumps
 from tegula.targets import WARP
 
-_SAME_IN_ALL_THREADS = frozenset({"sync_threads_and", "sync_threads_or", "sync_threads_count", "cluster_rank"})
+_SAME_IN_A_WARP = frozenset({"shuffle", "vote", "ballot"})
+_SAME_IN_A_BLOCK = frozenset({"sync_threads_and", "sync_threads_or", "sync_threads_count", "cluster_rank"})
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,14 @@ def first_tile_work(*stmts: ir.Stmt) -> ir.Stmt | None:
 
 
 class Divergence:
-    """Which variables and local buffers may differ among the threads of the group that uses them."""
+    """Which variables and local buffers may differ among the threads of the group that uses them.
 
-    def __init__(self, kernel: ir.Kernel) -> None:
+    What foreign code returns, and what a volatile load gives, count as differing unless one is `trusting`.
+    """
+
+    def __init__(self, kernel: ir.Kernel, trusting: bool = False) -> None:
+        self.trusting = trusting
+        self._agreeing = _SAME_IN_A_BLOCK | _SAME_IN_A_WARP if trusting and kernel.threads <= WARP else _SAME_IN_A_BLOCK
         self.vars: set[ir.Var] = {kernel.thread}
         self.locals = _set_by_part_of_a_group(kernel)
         before = None
@@ -100,17 +106,20 @@ class Divergence:
     def varies(self, *exprs: ir.Expr) -> bool:
         if any(not self.vars.isdisjoint(expr.vars) for expr in exprs):
             return True
-        reading = ir.nodes(*exprs, skip=lambda node: not node.reads_memory)
-        return any(isinstance(node, ir.Load) and node.buffer.root in self.locals for node in reading)
+        loads = (node for node in ir.nodes(*exprs, skip=lambda n: not n.reads_memory) if isinstance(node, ir.Load))
+        return any(
+            load.buffer.root in self.locals or ("volatile" in load.hints and not self.trusting) for load in loads
+        )
 
     def splits(self, stmt: ir.Stmt) -> bool:
-        """Whether threads that reach a branch or a loop together may take different ways through it."""
-        match stmt:
-            case ir.If(condition):
-                return self.varies(condition)
-            case ir.For() | ir.While():
-                return self.varies(*ir.expressions(stmt)) or self._some_leave(stmt.body)
-        return False
+        """Whether threads that reach a branch or a loop together may take different ways through it.
+
+        Around tile work the program promises that they do not. Only a trusting analysis looks for proof against that.
+        """
+        if not isinstance(stmt, ir.If | ir.For | ir.While):
+            return False
+        differs = self.varies(*ir.expressions(stmt)) or (not isinstance(stmt, ir.If) and self._some_leave(stmt.body))
+        return differs and (self.trusting or first_tile_work(stmt) is None)
 
     def _some_leave(self, block: ir.Block) -> bool:
         branches = (stmt for stmt in block if isinstance(stmt, ir.If) and jumps((stmt,)))
@@ -128,14 +137,9 @@ class Divergence:
                 self.locals.update(buffer for buffer in ir.effects(stmt).writes if buffer.scope is ir.Scope.LOCAL)
 
     def _gives_own_values(self, stmt: ir.Stmt) -> bool:
-        if isinstance(stmt, ir.Let | ir.Store) or (isinstance(stmt, ir.Asm) and stmt.pure and "%" not in _named(stmt)):
+        if isinstance(stmt, ir.Let | ir.Store) or (self.trusting and isinstance(stmt, ir.Asm | ir.Extern)):
             return self.varies(*ir.expressions(stmt))
-        return not (isinstance(stmt, ir.Call) and stmt.name in _SAME_IN_ALL_THREADS)
-
-
-def _named(asm: ir.Asm) -> str:
-    """The text without its numbered operands, so that a `%` left in it is a special register."""
-    return "".join(part if part[:1].isdigit() else f"%{part}" for part in asm.text.split("%")[1:])
+        return not (isinstance(stmt, ir.Call) and stmt.name in self._agreeing)
 
 
 def _set_by_part_of_a_group(kernel: ir.Kernel) -> set[ir.Buffer]:
@@ -161,7 +165,7 @@ def scope_threads(kernel: ir.Kernel) -> ir.Kernel:
     ):
         return kernel
     kernel = replace(kernel, body=_Scoper(kernel).block(kernel.body, np.arange(kernel.threads)))
-    _check_collective(kernel.body, Divergence(kernel))
+    _check_collective(kernel.body, Divergence(kernel, trusting=True))
     return kernel
 
 

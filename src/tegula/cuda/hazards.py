@@ -107,22 +107,26 @@ def _kind(stmt: ir.Stmt, access: ir.Access) -> Literal["read", "write", "update"
     return "write"
 
 
+def copies_started_by(stmt: ir.Stmt) -> list[tuple[str, ir.Buffer]]:
+    """The shared roots that a statement leaves busy, each with the name of the call that waits for it."""
+    match stmt:
+        case ir.Parallel(asynchronous=True):
+            written = ir.effects(stmt).writes
+            return [("cp_async_wait", b) for b in ir.buffers([stmt]) if b in written and b.scope is ir.Scope.SHARED]
+        case ir.Call("cp_async", (ir.Address(buffer), *_)):
+            return [("cp_async_wait", buffer.root)]
+        case ir.Copy(ir.Region(ir.Address(buffer)), mode="bulk") | ir.Call("tma_store", (_, ir.Address(buffer), *_)):
+            return [("tma_store_wait", buffer.root)] if buffer.scope is ir.Scope.SHARED else []
+    return []
+
+
 class Background:
-    """Asynchronous work: the statement that waits for it is when its accesses are known to be over."""
+    """Asynchronous copies: the statement that waits for one is when its accesses are known to be over."""
 
     def __init__(self, body: ir.Block) -> None:
-        self.copy_targets: dict[ir.Buffer, None] = {}
-        self.store_sources: dict[ir.Buffer, None] = {}
-        for stmt in ir.walk(body):
-            match stmt:
-                case ir.Parallel(asynchronous=True):
-                    self.copy_targets |= dict.fromkeys(b for b in ir.effects(stmt).writes if b.scope is ir.Scope.SHARED)
-                case ir.Call("cp_async", (ir.Address(buffer), *_)):
-                    self.copy_targets[buffer.root] = None
-                case ir.Copy(source, mode="bulk") if source.buffer.scope is ir.Scope.SHARED:
-                    self.store_sources[source.buffer.root] = None
-                case ir.Call("tma_store", (_, ir.Address(buffer), *_)):
-                    self.store_sources[buffer.root] = None
+        started = [copy for stmt in ir.walk(body) for copy in copies_started_by(stmt)]
+        self.copy_targets = list(dict.fromkeys(buffer for wait, buffer in started if wait == "cp_async_wait"))
+        self.store_sources = list(dict.fromkeys(buffer for wait, buffer in started if wait == "tma_store_wait"))
 
     def completed_by(self, stmt: ir.Stmt, group: Group) -> list[Touch]:
         match stmt:

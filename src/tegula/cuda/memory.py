@@ -9,7 +9,7 @@ from itertools import count
 
 from tegula import ir
 from tegula.cuda.groups import Divergence, Group
-from tegula.cuda.hazards import Background, mbarrier_of, synchronizes_itself
+from tegula.cuda.hazards import Background, copies_started_by, mbarrier_of, own_touches, synchronizes_itself
 from tegula.cuda.ownership import overwrites
 from tegula.errors import ResourceError
 from tegula.passes.context import Context
@@ -76,10 +76,10 @@ class _Survey:
         self.kernel, self.background = kernel, Background(kernel.body)
         self.lives: dict[ir.Buffer, _Life] = defaultdict(_Life)
         self.clock = count()
-        self.store_waits: set[int] = set()
+        self.in_flight: set[tuple[str, ir.Buffer]] = set()
         self.block(kernel.body, Group(0, kernel.threads), (), False)
-        for buffer in self.background.store_sources:
-            self.lives[buffer].is_private |= not any(u.time in self.store_waits for u in self.lives[buffer].uses[-1:])
+        for _, buffer in self.in_flight:
+            self.lives[buffer].is_private |= not buffer.managed
 
     @cached_property
     def divergence(self) -> Divergence:
@@ -98,29 +98,27 @@ class _Survey:
         nest.end = next(self.clock)
 
     def note(self, stmt: ir.Stmt, group: Group, around: tuple[_Nest, ...]) -> None:
-        time, inner = next(self.clock), list(ir.walk([stmt]))
-        used = [t.buffer for s in inner for t in self.background.completed_by(s, group) if t.buffer in self.lives]
-        if any(buffer.scope is ir.Scope.SHARED for buffer in ir.effects(stmt).touches):
-            used += [buffer for buffer in ir.buffers([stmt]) if buffer.scope is ir.Scope.SHARED]
-        if any(isinstance(s, ir.Call) and s.name == "tma_store_wait" for s in inner):
-            self.store_waits.add(time)
-        for buffer in used:
-            life = self.lives[buffer.root]
-            fresh = (
-                not life.uses and isinstance(stmt, ir.Parallel) and not stmt.asynchronous and overwrites(stmt, buffer)
-            )
-            life.uses.append(_Use(time, group, around, fresh))
-            bulk = any(
-                isinstance(s, ir.Copy) or (isinstance(s, ir.Call | ir.Extern) and "tma" in s.name) for s in inner
-            )
-            life.alignment = max(
-                life.alignment, buffer.tiling.alignment if buffer.tiling else 0, _BULK_ALIGNMENT * bulk
-            )
-            life.is_private |= any(_pins(s, buffer.root) for s in inner)
-            life.is_private |= isinstance(stmt, ir.If | ir.For | ir.While) and self.is_choreographed(stmt)
+        time = next(self.clock)
+        hand_scheduled = isinstance(stmt, ir.If | ir.For | ir.While) and synchronizes_itself(stmt)
+        for inner in ir.walk([stmt]):
+            self.in_flight.update(copies_started_by(inner))
+            if isinstance(inner, ir.Call) and inner.params[:1] == (0,):
+                self.in_flight -= {copy for copy in self.in_flight if copy[0] == inner.name}
+            awaited = [t for t in self.background.completed_by(inner, group) if t.buffer.root in self.lives]
+            barriers = mbarrier_of(inner)
+            for buffer in [*(t.buffer for t in (*own_touches(inner, group), *awaited)), *filter(None, [barriers])]:
+                if buffer.scope is not ir.Scope.SHARED:
+                    continue
+                life = self.lives[buffer.root]
+                fresh = not life.uses and isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer.root)
+                life.uses.append(_Use(time, group, around, fresh))
+                life.alignment = max(life.alignment, _alignment(buffer, inner) if buffer is not barriers else 0)
+                life.is_private |= _pins(inner, buffer.root) or (hand_scheduled and self.divergence.splits(stmt))
 
-    def is_choreographed(self, stmt: ir.Stmt) -> bool:
-        return self.divergence.splits(stmt) and synchronizes_itself(stmt)
+
+def _alignment(buffer: ir.Buffer, stmt: ir.Stmt) -> int:
+    bulk = isinstance(stmt, ir.Copy) or (isinstance(stmt, ir.Call | ir.Extern) and "tma" in stmt.name)
+    return max(buffer.tiling.alignment if buffer.tiling else 0, _BULK_ALIGNMENT if bulk else 0)
 
 
 def _pins(stmt: ir.Stmt, root: ir.Buffer) -> bool:

@@ -219,6 +219,8 @@ def _is_within_reach(loop: FragmentLayout, held: FragmentLayout, use: Use, reach
 def overwrites(loop: ir.Parallel, buffer: ir.Buffer) -> bool:
     """Whether a loop sets every element of a buffer that is not global, and reads none."""
     stores = (stmt for stmt in loop.body if isinstance(stmt, ir.Store) and stmt.target.buffer is buffer)
-    return buffer not in ir.effects(loop).reads and any(
-        Use(buffer, store.target.args, True, loop.vars, loop.shape).axes is not None for store in stores
+    return (
+        not loop.asynchronous
+        and buffer not in ir.effects(loop).reads
+        and any(Use(buffer, store.target.args, True, loop.vars, loop.shape).axes is not None for store in stores)
     )

@@ -37,11 +37,7 @@ def apply_layouts(
         site = sites.get((stmt, group))
         return [stmt] if site is None else [*results[stmt, group], *plan.repeats[site]]
 
-    body = map_sites(kernel, rule).body
-    if plan.unrolled:
-        body = ir.transform(
-            body, lambda s: replace(s, unroll=True) if isinstance(s, ir.For) and s.var in plan.unrolled else s
-        )
+    body = ir.transform(map_sites(kernel, rule).body, plan.finish_loop)
     laid = {buffer: replace(buffer, layout=layout) for buffer, layout in layouts.items() if buffer.layout != layout}
     return replace(kernel, body=ir.replace_buffers(body, laid))
 
@@ -73,6 +69,8 @@ class _Plan:
         """For a fragment that one loop computes without other fragments or effects, that loop."""
         self.repeats: dict[Site, list[ir.Stmt]] = defaultdict(list)
         self.unrolled: set[ir.Var] = set()
+        self.snapshots: set[ir.Stmt] = set()
+        """The copies to shared memory that are only read."""
 
     def find_makers(self, sites: list[Site], written_elsewhere: frozenset[ir.Buffer]) -> None:
         writers: dict[ir.Buffer, list[Site]] = defaultdict(list)
@@ -113,10 +111,22 @@ class _Plan:
                 before.append(_copy(buffer, twin, self.layouts[buffer], stmt.loc))
             if buffer in ir.effects(stmt).writes:
                 after.append(_copy(twin, buffer, self.layouts[buffer], stmt.loc))
+            else:
+                self.snapshots.add(before[-1])
             if not (once and all(use.writes for use in uses)):
                 self._remark(buffer, stmt.loc)
         stmt = replace(stmt, layout=layout) if isinstance(stmt, ir.Parallel) else stmt
         return [*before, *(ir.replace_buffers((stmt,), stand_ins) if stand_ins else (stmt,)), *after]
+
+    def finish_loop(self, loop: ir.Stmt) -> ir.Block:
+        """Unroll a serial loop that picks registers, and take the snapshots of what it does not change before it."""
+        if not isinstance(loop, ir.For | ir.While):
+            return (loop,)
+        if isinstance(loop, ir.For) and loop.var in self.unrolled:
+            loop = replace(loop, unroll=True)
+        snapshots = (stmt for stmt in loop.body if stmt in self.snapshots)
+        early = [stmt for stmt in snapshots if ir.effects(stmt).reads.isdisjoint(ir.effects(loop).writes)]
+        return *early, ir.map_blocks(loop, lambda body: (stmt for stmt in body if stmt not in early))
 
     def _can_shuffle(self, buffer: ir.Buffer, uses: list[Use], site: Site) -> bool:
         layout, held = site.layout, self.layouts[buffer]

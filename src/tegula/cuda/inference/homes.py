@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from tegula import ir
@@ -21,14 +21,27 @@ class _Users:
     writers: set[Group] = field(default_factory=set)
     bound: dict[Group, None] = field(default_factory=dict)
     """The groups whose products need it in their registers."""
+    working: dict[Group, None] = field(default_factory=dict)
+    """The groups that do more with it than to fill it."""
     written_before_a_jump: bool = False
     """By thread-level code, which may then skip the copy back from a temporary."""
+
+    @property
+    def homes(self) -> list[Group]:
+        """The groups to which what the others do with it should be left, if there are such."""
+        alone = len(self.working) == 1 or self.working.keys() <= self.writers
+        inner = all(group.contains(home) for group in self.groups if group not in self.working for home in self.working)
+        return list(self.bound or (self.working if alone and inner and _are_apart(self.working) else ()))
+
+
+def _are_apart(groups: Collection[Group]) -> bool:
+    return not any(a is not b and a.overlaps(b) for a in groups for b in groups)
 
 
 def settle_homes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Afterwards each fragment is used by one group, or by groups of one size that each have a tile of their own."""
     users = _users(kernel)
-    if any(len(user.groups) > len(user.bound) > 0 for user in users.values()):
+    if any(len(user.groups) > len(user.homes) > 0 for user in users.values()):
         kernel = map_sites(kernel, lambda stmt, group, _: _narrowed(stmt, group, users))
         users = _users(kernel)
     private: dict[Group, dict[ir.Buffer, ir.Buffer]] = defaultdict(dict)
@@ -36,8 +49,7 @@ def settle_homes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     for buffer, user in users.items():
         if user.bound or (len(user.groups) == 1 and not user.written_before_a_jump):
             continue
-        apart = not any(a is not b and a.overlaps(b) for a in user.groups for b in user.groups)
-        if apart and len(user.writers) == len(user.groups) and not user.written_before_a_jump:
+        if _are_apart(user.groups) and len(user.writers) == len(user.groups) and not user.written_before_a_jump:
             for group in user.groups:
                 private[group][buffer] = replace(buffer)
         else:
@@ -59,6 +71,8 @@ def _users(kernel: ir.Kernel) -> dict[ir.Buffer, _Users]:
         for buffer in fragments_of(stmt) if not isinstance(stmt, ir.MatmulWait) else ():
             user = users[buffer]
             user.groups[group] = None
+            if not isinstance(stmt, ir.Parallel) or ir.effects(stmt) != ir.Effects(writes=frozenset([buffer])):
+                user.working[group] = None
             if isinstance(stmt, ir.Matmul):
                 user.bound[group] = None
             if buffer in ir.effects(stmt).writes:
@@ -71,15 +85,15 @@ def _users(kernel: ir.Kernel) -> dict[ir.Buffer, _Users]:
 
 
 def _narrowed(stmt: ir.Stmt, group: Group, users: dict[ir.Buffer, _Users]) -> list[ir.Stmt]:
-    """An op on the result of a product that a smaller group computes is left to that group."""
-    away = [b for b in fragments_of(stmt) if users[b].bound and group not in users[b].bound]
+    """An op on a fragment that is at home in smaller groups is left to those."""
+    away = [b for b in fragments_of(stmt) if users[b].homes and group not in users[b].homes]
     if not away or isinstance(stmt, ir.MatmulWait):
         return [stmt]
-    homes = list(users[away[0]].bound)
+    homes = users[away[0]].homes
     only_registers = all(buffer.scope is ir.Scope.FRAGMENT for buffer in ir.effects(stmt).writes)
     if (
         isinstance(stmt, ir.Parallel | ir.Reduce | ir.Scan)
-        and all(users[buffer].bound.keys() == set(homes) for buffer in away)
+        and all(set(users[buffer].homes) == set(homes) for buffer in away)
         and all(map(group.contains, homes))
         and (len(homes) == 1 or only_registers)
     ):

@@ -14,9 +14,10 @@ from tegula.ir.simplify import simplify
 from tegula.layout import Digit, FragmentLayout
 from tegula.layout.fragment import copies
 
-_MOST_INNER_TRIPS = 256
+_MOST_TRIPS = 256
 _MOST_OUTER_TRIPS = 32
 """A serial loop whose variable picks a register must be unrolled, and one around tile ops makes much more code."""
+_SHORT_BODY = 8
 
 Serial = Mapping[ir.Var, range]
 
@@ -60,7 +61,7 @@ def fragment_work_as_loops(kernel: ir.Kernel) -> ir.Kernel:
             if isinstance(stmt, ir.TileOp) or not fragments_of(stmt):
                 yield stmt
                 continue
-            divergence = divergence or Divergence(kernel)
+            divergence = divergence or Divergence(kernel, trusting=True)
             if isinstance(stmt, ir.Store) and stmt.target.buffer.scope is ir.Scope.FRAGMENT:
                 uniform = not divergence.varies(stmt.target, stmt.value)
                 yield ir.Parallel((), (), (stmt,), loc=stmt.loc) if uniform else stmt
@@ -109,9 +110,14 @@ def _trips(stmts: Iterable[ir.Stmt], most: int) -> dict[ir.Var, range]:
         match stmt:
             case ir.For(var, ir.Const(start), ir.Const(stop), _, ir.Const(step)):
                 trips = range(start, stop, step)
-                if 0 < len(trips) <= (_MOST_INNER_TRIPS if stmt.unroll else most):
+                if 0 < len(trips) <= (_MOST_TRIPS if stmt.unroll or _is_short(stmt) else most):
                     found[var] = trips
     return found
+
+
+def _is_short(loop: ir.For) -> bool:
+    """Whether it holds one parallel loop of a few statements, and so is like a serial loop inside that."""
+    return [type(stmt) for stmt in loop.body] == [ir.Parallel] and len(list(ir.walk(loop.body))) <= _SHORT_BODY
 
 
 def find_sites(kernel: ir.Kernel) -> dict[tuple[ir.Stmt, Group], Site]:
@@ -151,7 +157,7 @@ def _collective_site(stmt: ir.Reduce | ir.Scan, group: Group) -> Site:
 
 
 def _uses(body: ir.Block, coords: tuple[ir.Var, ...], shape: tuple[int, ...], outer: Serial) -> list[Use]:
-    serial = {**outer, **_trips(ir.walk(body), _MOST_INNER_TRIPS)}
+    serial = {**outer, **_trips(ir.walk(body), _MOST_TRIPS)}
     uses = []
     for access in dict.fromkeys(access for stmt in ir.walk(body) for access in ir.accesses(stmt)):
         if access.buffer.scope is ir.Scope.FRAGMENT:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tegula import ir
 from tegula.cuda.coalescing import Wish, coalesced, wishes_of
 from tegula.cuda.inference.sites import Site, fitted
-from tegula.cuda.ownership import TINY, Use, image, preimage, replicated, serves
+from tegula.cuda.ownership import TINY, Use, image, preimage, replicated, serves, serves_by_shuffle
 from tegula.layout import FragmentLayout
 from tegula.passes.context import Context
 
@@ -85,9 +85,13 @@ class _Solver:
         laid = [use for use in site.uses if use.fragment in self.layouts]
 
         def cost(layout: FragmentLayout) -> int:
-            """Roughly, the bytes that would pass through shared memory."""
-            moved = {use.fragment for use in laid if not serves(layout, self.layouts[use.fragment], use)}
-            return sum(buffer.nbytes for buffer in moved)
+            """Roughly, the bytes that would pass through shared memory. A shuffle counts for less."""
+            moved: dict[ir.Buffer, int] = {}
+            for use in laid:
+                if not serves(layout, held := self.layouts[use.fragment], use):
+                    weight = 1 if serves_by_shuffle(layout, held, use) else 4
+                    moved[use.fragment] = max(moved.get(use.fragment, 0), weight)
+            return sum(buffer.nbytes * weight for buffer, weight in moved.items())
 
         anchored = list(dict.fromkeys(self.guesses(site, [use for use in laid if _is_whole(use, site)])))
         if anchored:
@@ -97,7 +101,8 @@ class _Solver:
             return default
         guesses = self.guesses(site, [use for use in laid if self.layouts[use.fragment].copy_count > 1 or use.serial])
         fair = (guess for guess in guesses if guess.register_count <= 2 * default.register_count)
-        return min((default, *fair), key=cost)
+        alike = (self.layouts[use.fragment] for use in laid if use.fragment.extents == site.shape)
+        return min(dict.fromkeys((default, *fair, *alike)), key=cost)
 
     def guesses(self, site: Site, uses: list[Use]) -> Iterator[FragmentLayout]:
         for use in uses:
