@@ -40,6 +40,7 @@ def _nest(loop: ir.Parallel) -> ir.Block:
 
     if extents[inner] >= SHORTEST_VECTOR and _has_independent_trips(loop.body, inner):
         before, body = _with_tile_loads_named(loop.body, inner)
+        body = ir.map_exprs(body, lambda operand: ir.rewrite(operand, _as_logic))
         nest = (*before, *split(counted(inner, body)))
     else:
         nest = (counted(inner, loop.body),)
@@ -88,6 +89,14 @@ def _with_tile_loads_named(body: ir.Block, var: ir.Var) -> tuple[ir.Block, ir.Bl
 
     body = ir.transform(body, named)
     return tuple(before.values()), body
+
+
+def _as_logic(node: ir.Expr) -> ir.Expr:
+    """A choice between bools without the branch, which GCC would not vectorise."""
+    match node:
+        case ir.Apply("select", (condition, a, b)) if node.dtype is ir.BOOL and not node.reads_memory:
+            return condition & a | ~condition & b
+    return node
 
 
 def _is_harmless(access: ir.Access) -> bool:
