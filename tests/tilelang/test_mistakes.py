@@ -53,6 +53,8 @@ MISTAKES = [
     ("for i in T.Parallel(4):\n    T.gemm(tile, tile, total)", "cannot be inside T.Parallel"),
     ("for i in T.Parallel(4):\n    break", "`break` cannot end it"),
     ("for i in (1, 2):\n    if block > i:\n        break", "cannot leave a Python loop"),
+    ("chosen = tile\nif block > 0:\n    chosen = total\nT.clear(chosen)", "`chosen` is used outside the branch"),
+    ("while block < n: x[0, 0] = 1", "nothing in this loop can change its condition"),
     ("with T.Kernel(1): pass", "kernels cannot be nested"),
 ]
 
@@ -67,6 +69,7 @@ def failure_of(tmp_path, body):
     return caught.value, f"{path}:{len(path.read_text().splitlines())}"
 
 
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @pytest.mark.parametrize(("body", "text"), MISTAKES, ids=[text for _, text in MISTAKES])
 def test_a_mistake_names_its_line(tmp_path, body, text):
     error, last_line = failure_of(tmp_path, body)
@@ -80,6 +83,18 @@ def test_a_mistake_in_a_helper_shows_the_call_and_not_the_compiler(tmp_path):
     assert error.loc.line == 4 and f"called from {last_line}" in str(error) and "@T.macro" in str(error)
     frames = [frame.name for frame in traceback.extract_tb(error.__traceback__) if "tegula" in frame.filename]
     assert len([name for name in frames if name != "failure_of"]) <= 3 and error.__context__ is None
+
+
+def test_a_name_that_seems_to_be_carried_round_a_loop_draws_a_warning():
+    def kernel(x: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=1):
+            total = 0
+            for i in T.serial(4):
+                total += x[i]
+                x[i] = total
+
+    with pytest.warns(SyntaxWarning, match="starts again from the first value of `total`"):
+        T.prim_func(kernel)
 
 
 def test_a_function_without_source_says_so():

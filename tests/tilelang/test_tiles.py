@@ -164,6 +164,22 @@ def test_a_copy_of_dynamic_length_stays_inside_its_slice(device):
     same(out, want)
 
 
+def test_a_parallel_loop_of_dynamic_length_may_outrun_a_tile_that_it_reads_under_a_condition(device):
+    @tilelang.jit
+    def kernel(out):
+        n = T.dynamic("n")
+        out: T.Tensor((n,), T.int32)
+        with T.Kernel(1):
+            head = T.alloc_shared((8,), T.int32)
+            T.fill(head, 5)
+            for i in T.Parallel(n):
+                out[i] = head[i] if i < 8 else i
+
+    out = torch.zeros(20, dtype=torch.int32, device=device)
+    kernel(out)
+    assert out.tolist() == [5] * 8 + list(range(8, 20))
+
+
 def test_nested_parallel_loops_and_a_barrier_within_one(device):
     @tilelang.jit
     def kernel(x: T.Tensor((4, 48), T.float32)):
@@ -258,3 +274,25 @@ def test_tensors_made_from_a_table_of_pointers(device):
     rows, out = [whole(24, device=device, seed=seed) for seed in range(2)], torch.zeros(2, 24, device=device)
     kernel(torch.tensor([row.data_ptr() for row in rows], device=device), out, 24)
     same(out, torch.stack(rows))
+
+
+def test_a_sparse_product(device):
+    @tilelang.jit
+    def kernel(
+        kept: T.Tensor((64, 16), T.float16), places: T.Tensor((64, 2), T.int16), b: T.Tensor((32, 32), T.float16)
+    ):
+        c = T.empty((64, 32), T.float32)
+        with T.Kernel(1):
+            tiles = [T.alloc_shared(tensor.shape, tensor.dtype) for tensor in (kept, places, b)]
+            total = T.alloc_fragment((64, 32), T.float32)
+            for tensor, tile in zip((kept, places, b), tiles, strict=True):
+                T.copy(tensor, tile)
+            T.gemm_sp(*tiles, total, clear_accum=True)
+            T.copy(total, c)
+        return c
+
+    kept, b = whole(64, 16, device="cpu"), whole(32, 32, device="cpu", seed=1)
+    chosen = torch.rand(64, 8, 4, generator=torch.Generator().manual_seed(0)).argsort()[..., :2].sort().values
+    dense = torch.zeros(64, 8, 4).scatter(2, chosen, kept.view(64, 8, 2)).view(64, 32)
+    places = (chosen.reshape(64, 2, 8) << 2 * torch.arange(8)).sum(2).to(torch.int16)
+    same(kernel(kept.half().to(device), places.to(device), b.half().to(device)), dense @ b)

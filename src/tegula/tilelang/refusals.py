@@ -18,22 +18,24 @@ _LANGUAGE = {
     r".*mfma.*|.*wmma.*|ds_read_.*": ("is a feature of AMD GPUs", _OTHER_HARDWARE),
     r"cooperative_tensor_.*|simdgroup_.*": ("is a feature of Apple GPUs", _OTHER_HARDWARE),
     r"ptx_mma_sm70": ("is a feature of Volta GPUs", _OTHER_HARDWARE),
-    r".*gemm_sp.*|ptx_mma_sp": ("(2:4 sparse products) is not supported", "use T.gemm on the dense matrix"),
     r".*_descriptor.*|alloc_wgmma_desc|ptx_wgmma_.*|wgmma_mma|tma_load": (
         "builds hardware descriptors by hand, which is not supported",
         "use T.wgmma_gemm and T.tma_copy",
     ),
-    r"ptx_mma|ptx_ldmatrix|mma_(store|fill)": ("is not supported", "use T.gemm, or TensorCoreIntrinEmitter"),
+    r"ptx_mma(_sp)?|ptx_ldmatrix|mma_(store|fill)": ("is not supported", "use T.gemm, or TensorCoreIntrinEmitter"),
     r"copy_cluster": ("is not supported", "exchange the tile through global memory"),
     r"CUDASourceCodeKernel": ("is not supported", "call a __device__ function with T.call_extern"),
-    r"WS[A-Z].*|ws_op": ("is not supported", "Tegula schedules T.Pipelined itself; use T.ws for roles of your own"),
-    r"call_intrin|call_c?packed.*|call_llvm.*|tvm_.*|s?block|launch_thread|env_thread|decl_buffer|axis|init": (
+    r"call_intrin|call_c?packed.*|call_llvm.*|tvm_.*|s?block|launch_thread|env_thread|eager|decl_buffer|axis|init": (
         "is one of TVM's internals",
         "write the kernel with T.Kernel and the tile ops",
     ),
 }
 _MODULES = {
     r"rocm|metal|webgpu|jit\.adapter|contrib\.cutedsl": ("belongs to another back end", _OTHER_HARDWARE),
+    r"tools\.(cuda|plot_layout|Analyzer)": (
+        "is not supported",
+        "`tegula explain` shows a kernel's layouts and resources",
+    ),
     r"carver\.(template|roller)": ("is not supported", "list the candidates for tilelang.autotune"),
     r"cuda\.intrinsics\.macro\.\w+|intrinsics\.\w+_generator": ("is not supported", "use T.gemm or T.wgmma_gemm"),
     r"ir|tileop|primitives|analysis|utils\.language|cuda\.(op|pipeline|transform)|tvm\.(script|runtime|tirx?\.\w+)": (

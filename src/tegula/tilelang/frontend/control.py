@@ -141,10 +141,15 @@ def while_loop(test: Callable[[], Any], literal: bool, has_else: bool) -> Iterat
             yield from _limited(iter(lambda: bool(test()), False))
         return
     _refuse_else(has_else)
-    with trace.while_(ir.TRUE if setup else ir.as_expr(condition)), trace.nest("loop"):
+    loc = trace.loc
+    with trace.block() as body, trace.nest("loop"):
         if setup:
-            trace.emit(*setup, ir.If(~ir.as_expr(condition), (ir.Break(loc=trace.loc),)))
+            trace.emit(*setup, ir.If(~ir.as_expr(condition), (ir.Break(loc=loc),)))
         yield None
+    going = ir.TRUE if setup else ir.as_expr(condition)
+    if not going.reads_memory and not any(isinstance(stmt, ir.Break | ir.Return) for stmt in ir.walk(body)):
+        raise KernelError("nothing in this loop can change its condition", "keep its counter in a T.alloc_var")
+    trace.emit(ir.While(going, tuple(body), loc=loc))
 
 
 def jump(kind: str) -> bool:

@@ -100,11 +100,10 @@ def _without_continue(block: ir.Block) -> ir.Block:
 
 def _tile_bound(var: ir.Var, body: ir.Block) -> int | None:
     """The length of the shortest on-chip axis that a variable indexes on every trip."""
-    plain = (stmt for stmt in body if not isinstance(stmt, ir.If))
-    places = (access for stmt in plain for access in ir.accesses(stmt) if access.buffer.scope is not ir.Scope.GLOBAL)
-    return min(
-        (a.buffer.extents[axis] for a in places for axis, index in enumerate(a.args) if index is var), default=None
-    )
+    operands = (expr for stmt in body for expr in ir.expressions(stmt))
+    certain = ir.nodes(*operands, skip=lambda node: isinstance(node, ir.Apply) and node.op == "select")
+    places = (node for node in certain if isinstance(node, ir.Access) and node.buffer.scope is not ir.Scope.GLOBAL)
+    return min((a.buffer.extents[axis] for a in places for axis, i in enumerate(a.args) if i is var), default=None)
 
 
 def _emit_in_chunks(loop: ir.Parallel, sizes: list[ir.Expr], outermost: bool) -> None:

@@ -6,6 +6,7 @@ import builtins
 import functools
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -30,12 +31,15 @@ from tegula.tilelang.frontend.values import IntImm, PrimExpr, binary, is_scalar,
 from tegula.tilelang.frontend.vectors import HasLanes, Vector
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Binding:
     value: Any
     nest: Nest | None
     """The construct outside which the value means nothing."""
     loc: Loc
+    depth: int
+    reader: Nest | None = None
+    """The outermost loop that began after the binding and has read it."""
 
 
 def _is_new(value: Any) -> bool:
@@ -98,13 +102,11 @@ class Hooks:
             if buffer.remap is None:
                 amend(buffer.storage, name=name)
         nest = next((nest for nest in reversed(self.trace.nests) if nest.kind != "python loop"), None)
-        earlier = self.bindings.get(name)
-        if isinstance(value, Assignable) or not isinstance(value, PrimExpr | HasLanes):
-            # Python's own values outlive the construct, unless the name would then depend on the path taken.
-            changed = earlier is not None and earlier.value is not value and is_scalar(earlier.value)
-            if not (changed and isinstance(value, int | float) and nest is not None and nest.kind != "kernel"):
-                nest = None
-        self.bindings[name] = _Binding(value, nest, self.trace.loc)
+        computed = isinstance(value, PrimExpr | HasLanes) and not isinstance(value, Assignable)
+        changed = name in self.bindings and self.bindings[name].value is not value
+        # Buffers and Python's own values outlive the construct, unless the name would depend on the path taken.
+        scoped = computed or (changed and nest is not None and nest.kind != "kernel")
+        self.bindings[name] = _Binding(value, nest if scoped else None, self.trace.loc, len(self.trace.nests))
         return value
 
     def assign(self, name: str, value: Any) -> Any:
@@ -115,6 +117,11 @@ class Hooks:
         if isinstance(old, Assignable) and old.kernel is self.trace.kernel and storable:
             old.assign(value)
             return old
+        if name in self.bindings and (loop := self.bindings[name].reader) and loop.is_open and is_scalar(old):
+            message = (
+                f"each trip of this loop starts again from the first value of `{name}`; use T.alloc_var to carry it"
+            )
+            warnings.warn_explicit(message, SyntaxWarning, self.trace.loc.file, self.trace.loc.line)
         return self.define(name, self.fix(value, name))
 
     def update(self, name: str, op: str, old: Any, value: Any) -> Any:
@@ -133,6 +140,9 @@ class Hooks:
             kind = {"parallel": "loop", "threads": "warp group"}.get(binding.nest.kind, binding.nest.kind)
             message = f"`{name}` is used outside the {kind} that assigns it, at line {binding.loc.line}"
             raise KernelError(message, f"to carry a value out, make it a variable first: {name} = T.alloc_var(dtype)")
+        if binding is not None and binding.value is value:
+            later = self.trace.nests[binding.depth :]
+            binding.reader = next((nest for nest in later if nest.kind in ("loop", "parallel")), binding.reader)
         return value
 
     def receive(self, name: str, value: Any) -> Any:

@@ -149,6 +149,7 @@ def each_element(*tiles: Tile) -> Iterator[tuple[ir.Var, ...]]:
 def move(source: Tile, target: Tile, change: Callable[[Any], Any] | None = None) -> None:
     """Copy between tiles of one shape, through a function if there is one."""
     trace = current()
+    target.buffer.filled()
     if not source.axes and change is None and ir.Scope.FRAGMENT not in (source.scope, target.scope):
         target.at(()).assign(source.at(()))
     elif change is None and source.axes and source.is_region and target.is_region and not _per_thread((source, target)):

@@ -73,6 +73,8 @@ class Trace(ir.Builder):
         self.constants = None if constants is None else dict(constants)
         """The value of each `T.const`, in an eager function."""
         self.probing = probing
+        self.answer: Callable[[ir.Expr], bool] | None = None
+        """Settles a branch of plain Python, for a caller that traces each way in turn."""
 
     @property
     def loc(self) -> Loc:

@@ -11,6 +11,7 @@ from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import current, tracing
 
 _symbols: weakref.WeakSet[ir.Var] = weakref.WeakSet()
 """The variables that stand for sizes and parameters, which ordinary Python may compare by structure."""
@@ -68,6 +69,8 @@ class PrimExpr:
         known = simplify(self.expr)
         if isinstance(known, ir.Const):
             return bool(known.value)
+        if tracing() and (answer := current().answer):
+            return answer(known)
         of_symbols = not known.reads_memory and all(var in _symbols for var in known.vars)
         if isinstance(known, ir.Apply) and known.op in ("eq", "ne") and of_symbols:
             return known.op == "ne"

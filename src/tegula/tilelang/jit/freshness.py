@@ -9,6 +9,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 _MISSING = object()
 _ATOMS = frozenset((int, str, bool, type(None)))
 _CONTAINERS = (list, dict, set)
@@ -27,8 +29,10 @@ def freeze(value: Any) -> Any:
         return kind, *((freeze(key), freeze(item)) for key, item in value.items())
     if isinstance(value, set | frozenset):
         return kind, frozenset(map(freeze, value))
-    if hasattr(value, "tolist") and not isinstance(value, type):
-        return kind, str(getattr(value, "dtype", "")), freeze(value.tolist())
+    if isinstance(value, np.ndarray):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if hasattr(value, "data_ptr") and not isinstance(value, type):  # a tensor counts its own changes
+        return kind, value, getattr(value, "_version", None)
     if isinstance(value, Hashable):
         return kind, value
     return kind, freeze(vars(value))

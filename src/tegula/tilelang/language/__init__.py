@@ -19,7 +19,6 @@ from tegula.tilelang.language import builtin as _builtin
 from tegula.tilelang.language.allocate import *
 from tegula.tilelang.language.annotations import *
 from tegula.tilelang.language.annotations import HINTS as _HINTS
-from tegula.tilelang.language.annotations import ignore as _ignore
 from tegula.tilelang.language.atomic import *
 from tegula.tilelang.language.barrier import *
 from tegula.tilelang.language.builtin import *
@@ -39,7 +38,7 @@ from tegula.tilelang.layout import Fragment as Fragment
 from tegula.tilelang.layout import Layout as Layout
 
 dtype, inline = _dtypes.DataType, macro
-_BY_TABLE = {**_FUNCTIONS, **dict.fromkeys(_HINTS, _ignore), "print": _builtin.print_, "__ldg": _builtin.ldg}
+_BY_TABLE = {**_FUNCTIONS, **_HINTS, "print": _builtin.print_, "__ldg": _builtin.ldg}
 _DTYPES = frozenset(_dtypes.names())
 
 

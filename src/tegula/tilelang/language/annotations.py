@@ -20,17 +20,33 @@ __all__ = [
     "use_swizzle",
 ]  # fmt: skip
 
+
+class Advice:
+    """A hint that Tegula has no use for. It can be called, entered by `with`, and asked for its parts."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Advice:
+        return self
+
+    def __getattr__(self, name: str) -> Advice:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
 _HINTS = """
     assume annotate_l2_hit_ratio annotate_restrict_buffers annotate_producer_reg_dealloc annotate_consumer_reg_alloc
     annotate_ws_schedule no_set_max_nreg disable_warp_group_reg_alloc warpgroup_fence_operand warpgroup_arrive
     warpgroup_commit_batch reads writes block_attr sblock_attr
+    WSID WSPipeline WSRole WSSchedule WSScope WSSync ws_op
 """
-HINTS = frozenset(_HINTS.split())
+HINTS = dict.fromkeys(_HINTS.split(), Advice())
 """Advice that cannot change a result, and that the compiler does not need."""
-
-
-def ignore(*args: Any, **kwargs: Any) -> None:
-    """A hint that Tegula has no use for."""
 
 
 def set_max_nreg(reg_count: Any, is_inc: Any) -> None:

@@ -11,7 +11,7 @@ from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, truth
 
-__all__ = ["GemmWarpPolicy", "gemm", "gemm_v1", "gemm_v2", "wait_wgmma", "warpgroup_wait", "wgmma_gemm"]
+__all__ = ["GemmWarpPolicy", "gemm", "gemm_sp", "gemm_v1", "gemm_v2", "wait_wgmma", "warpgroup_wait", "wgmma_gemm"]
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -116,6 +116,41 @@ def wgmma_gemm(
 ) -> None:
     """Start a product, for `wait_wgmma` to wait for."""
     gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, wg_wait=-1)
+
+
+def gemm_sp(
+    A_sparse: Any,
+    E: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: Any = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    **hints: Any,
+) -> None:
+    """`gemm` for an A that keeps half of each group of elements along K, with four bits of `E` for their places.
+
+    A is spread out in shared memory and multiplied as a dense matrix, so this saves memory traffic but no arithmetic.
+    """
+    kept, places = _matrix(A_sparse, "A", transpose_A), _matrix(E, "E", transpose_E)
+    (rows, depth), dtype, per_word = kept.shape, kept.buffer.dtype, places.buffer.dtype.bits // 4
+    per_group = 1 if dtype.bits == 32 else 2
+    if places.shape != (rows, depth // per_group // per_word):
+        raise KernelError(
+            f"E must have four bits for each {per_group} of A's {rows}x{depth} elements, not {places.shape}"
+        )
+    dense = tiles.scratch(f"{kept.buffer.name}_dense", (rows, 2 * depth), dtype, ir.Scope.SHARED)
+    with tiles.each_element(dense) as (row, column):
+        group, place = column // (2 * per_group), column % (2 * per_group)
+        code = ir.cast(places.at((row, group // per_word)).expr, ir.INT32) >> group % per_word * 4
+        value: ir.Expr = ir.Const(0, dtype.element)
+        for slot in range(per_group):
+            named = (code >> 2 * slot & 3) // (2 // per_group)
+            value = ir.select(ir.equal(named, place), kept.at((row, group * per_group + slot)).expr, value)
+        dense.at((row, column)).assign(value)
+    gemm(dense.buffer, B, C, False, transpose_B, policy, clear_accum)
 
 
 def wait_wgmma(id: Any = 0) -> None:

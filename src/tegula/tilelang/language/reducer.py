@@ -45,10 +45,11 @@ class Reducer(Buffer):
         return None
 
     def store(self, indices: Indices, value: Any) -> None:
-        increment = self._increment(expr_of(value), self.load(indices))
-        if increment is not None and (self.is_gathering or current().parallel_nests):
+        new, old = expr_of(value), self.load(indices)
+        if self.is_gathering and (increment := self._increment(new, old)) is not None:
             self.update(indices, increment)
         else:
+            self.is_gathering |= old not in set(ir.nodes(new))
             super().store(indices, value)
 
     def update(self, indices: Indices, value: ir.Expr) -> None:

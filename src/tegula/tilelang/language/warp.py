@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -153,14 +153,9 @@ def _reduce_scope(reducer: comm_reducer) -> Iterator[None]:
     del notes["reducer"]
 
 
-@contextmanager
-def _hint() -> Iterator[None]:
-    yield
-
-
 def attr(node: Any, attr_key: str, value: Any) -> Any:
     """Annotate a block. Only "reduce_scope" means something: it gives `tvm_thread_allreduce` its function."""
-    return _reduce_scope(node) if attr_key == "reduce_scope" else _hint()
+    return _reduce_scope(node) if attr_key == "reduce_scope" else nullcontext()
 
 
 def tvm_thread_allreduce(count: Any, value: Any, condition: Any, out: Any, *threads: Any, dtype: Any = None) -> None:
