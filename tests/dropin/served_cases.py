@@ -73,6 +73,8 @@ def test_random_numbers_repeat():
     torch.cuda.manual_seed(5)
     first = torch.rand(4, device="cuda")
     torch.cuda.manual_seed(5)
+    with torch.random.fork_rng(devices=[0]):
+        torch.rand(4, device="cuda")
     assert torch.equal(first, torch.rand(4, device="cuda"))
 
 

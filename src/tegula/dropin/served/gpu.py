@@ -16,6 +16,8 @@ from tegula.dropin.served.tensors import GPU, is_gpu
 from tegula.targets import GPUS, SM_90, WARP
 
 _Generator = torch.Generator
+_DISCOVERY = ("is_available", "is_initialized", "device_count", "current_accelerator")
+"""PyTorch's own code finds no GPU through these. It uses the rest only where the program has named one."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,9 @@ class Stream:
     def query(self) -> bool:
         return True
 
+    def is_capturing(self) -> bool:
+        return False
+
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record()
@@ -177,7 +182,7 @@ def install() -> None:
     nvtx: dict[str, Function] = {"range_push": _nothing, "range_pop": _nothing, "mark": _nothing, "range": _scope}
     for owner, imitations in ((torch.cuda, both | cuda), (torch.accelerator, both | accelerator)):
         for name, imitation in imitations.items():
-            imitate(owner, name, imitation)
+            imitate(owner, name, imitation, for_torch=name not in _DISCOVERY)
     for name, imitation in nvtx.items():
         imitate(torch.cuda.nvtx, name, imitation)
 

@@ -32,13 +32,13 @@ def around(owner: object, name: str) -> Callable[[Function], Function]:
     return replace
 
 
-def imitate(owner: object, name: str, imitation: Function) -> None:
-    """Replace a function, where this release of PyTorch has it, for every caller but PyTorch itself."""
+def imitate(owner: object, name: str, imitation: Function, for_torch: bool = False) -> None:
+    """Replace a function, if this release of PyTorch has it. PyTorch keeps the original, unless `for_torch`."""
     if (original := getattr(owner, name, None)) is None:
         return
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        return (original if called_by_torch() else imitation)(*args, **kwargs)
+        return (imitation if for_torch or not called_by_torch() else original)(*args, **kwargs)
 
     setattr(owner, name, replacement)
