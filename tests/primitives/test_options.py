@@ -68,6 +68,20 @@ def test_built_in_operators(small, sample):
     same(small.reduce(np.ones(5000, np.float16)), np.float16(5000))  # a sum in float16 would stop at 2048
 
 
+def test_python_branches_in_a_function(small, sample):
+    def grade(value):
+        if not -5 < value < 5:
+            return 0, value
+        return 1 if value > 0 and value % 2 else 2, max(value, 1)
+
+    x = sample(300, tame=True)
+    same(small.transform(x, grade), np.int32([grade(value) for value in x.tolist()]))
+    same(
+        small.merge_sort(x, descending=True, less=lambda a, b: min(a, 3) < min(b, 3)),
+        x[np.argsort(-x.clip(max=3), kind="stable")],
+    )
+
+
 def test_a_changed_closure_is_seen(small):
     x = np.arange(10, dtype=np.int32)
 

@@ -50,8 +50,19 @@ def test_a_bad_argument_is_named(call, message):
 
 
 def test_a_mistake_in_a_function_is_shown_at_its_line():
-    with pytest.raises(CompileError, match=r"(?s)test_refusals.py:\d+: plain Python cannot branch.*1 if v else 2"):
-        p.transform(X, lambda v: 1 if v else 2)
+    with pytest.raises(CompileError, match=r"(?s)test_refusals.py:\d+: `/` of two integers.*lambda v: v / 2") as caught:
+        p.transform(X, lambda v: v / 2)
+    assert "called from" not in str(caught.value)
+
+
+def test_a_loop_on_the_data_is_refused():
+    def collatz(value):
+        while value > 1:
+            value = value * 3 + 1 if value % 2 else value // 2
+        return value
+
+    with pytest.raises(CompileError, match="more than 256 paths"):
+        p.transform(X, collatz)
 
 
 def test_a_kernel_takes_fewer_items_to_make_room_beside_its_tile():

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import inspect
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import CodeType, FunctionType
 from typing import Any
 
 from tegula import ir
-from tegula.errors import NOWHERE, ArgumentError, CompileError, Loc
+from tegula.errors import NOWHERE, ArgumentError, Loc
 from tegula.primitives.elements import Element, Scalar, T, Value, choose
 from tegula.tilelang.frontend.mistakes import KernelError, reported
 from tegula.tilelang.frontend.trace import Trace
 from tegula.tilelang.frontend.values import expr_of, wrap
 
 Function = Callable[..., Any]
+_MOST_PATHS = 256
 
 
 @dataclass(frozen=True)
 class Formula:
     """What a function of some elements computes.
 
-    A function is traced at every call, so a changed global or closure is never missed. Functions that compute the same
-    give equal formulas, and share their kernels.
+    A function that names a global or a closure's variable is traced at every call, so that a change is never missed.
+    Functions that compute the same give equal formulas, and share their kernels.
     """
 
     results: tuple[ir.Expr, ...]
@@ -57,35 +58,73 @@ def _parameter(place: int, dtype: str) -> ir.Var:
     return ir.Var(f"operand_{place}", ir.DTYPES[dtype])
 
 
-def traceable(function: Function, what: str) -> Function:
-    """A user's function as a macro, where its source allows that, so that `x if c else y` and `and` work in it."""
-    if not callable(function):
-        raise ArgumentError(f"{what} must be a function, not {function!r}")
-    if inspect.isfunction(function) and function.__name__ != "<lambda>":
-        with contextlib.suppress(CompileError):
-            function = T.macro(function)
-    return function
+def _over_every_path(trace: Trace, run: Callable[[], Any]) -> Any:
+    """What `run` gives, with its branches on the kernel's values taken both ways and joined by selections."""
+    paths = 0
+
+    def follow(settled: dict[ir.Expr, bool]) -> Any:
+        nonlocal paths
+        paths += 1
+        answers = dict(settled)
+
+        def answer(condition: ir.Expr) -> bool:
+            if paths + len(answers) > _MOST_PATHS:
+                raise KernelError(f"{trace.name} has more than {_MOST_PATHS} paths", "use &, | and T.if_then_else")
+            return answers.setdefault(condition, True)
+
+        trace.answer = answer
+        result = run()
+        while len(answers) > len(settled):
+            condition, _ = answers.popitem()
+            result = fieldwise(functools.partial(T.if_then_else, wrap(condition)))(
+                result, follow(answers | {condition: False})
+            )
+        return result
+
+    return follow({})
 
 
 def formula(function: Function, what: str, *elements: Element) -> Formula:
     """Trace a function that takes a scalar for each plain element, and a tuple for each record."""
-    code = getattr(function, "__code__", None)
-    loc = Loc(code.co_filename, code.co_firstlineno) if code else NOWHERE
-    function, operands, place = traceable(function, what), [], 0
+    if not callable(function):
+        raise ArgumentError(f"{what} must be a function, not {function!r}")
+    if _is_self_contained(function):
+        return _trace_code(function.__code__, what, elements)
+    return _trace(function, what, elements)
+
+
+def _is_self_contained(function: Function) -> bool:
+    """Whether a function names nothing but its arguments, so that its code alone says what it computes."""
+    if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
+        return False
+    code = function.__code__
+    return not code.co_names and not code.co_freevars and CodeType not in map(type, code.co_consts)
+
+
+@functools.lru_cache(maxsize=256)
+def _trace_code(code: CodeType, what: str, elements: tuple[Element, ...]) -> Formula:
+    return _trace(FunctionType(code, {}), what, elements)
+
+
+def _trace(function: Function, what: str, elements: tuple[Element, ...]) -> Formula:
+    code, operands, place = getattr(function, "__code__", None), [], 0
     for element in elements:
         fields = tuple(wrap(_parameter(place + field, element.dtype)) for field in range(element.fields))
         operands.append(fields if element.width else fields[0])
         place += element.fields
-    trace = Trace(what, loc)
+    trace = Trace(what, Loc(code.co_filename, code.co_firstlineno) if code else NOWHERE)
     with trace.active(), trace.block() as statements:
         try:
-            result = function(*operands)
+            result = _over_every_path(trace, functools.partial(function, *operands))
             is_record = isinstance(result, tuple | list)
             results = tuple(map(expr_of, result if is_record else [result]))
             if statements or not results:
-                raise KernelError(f"{what} must be an expression of its arguments", "write `a if condition else b`")
+                raise KernelError(f"{what} must give a value that depends on its arguments alone")
         except Exception as error:
-            raise reported(error, loc) from None
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_globals is globals():
+                frames = frames.tb_next
+            raise reported(error.with_traceback(frames), trace.loc) from None
     return Formula(results, is_record)
 
 
@@ -95,7 +134,9 @@ def predicate(function: Function, what: str, *elements: Element) -> Formula:
 
 def fieldwise(function: Function) -> Function:
     """Extend a function of two scalars to records."""
-    return lambda a, b: tuple(map(function, a, b)) if isinstance(a, tuple) else function(a, b)
+    return lambda a, b: (
+        tuple(itertools.starmap(function, zip(a, b, strict=True))) if isinstance(a, tuple | list) else function(a, b)
+    )
 
 
 def is_nan(scalar: Scalar) -> Scalar:
@@ -105,6 +146,10 @@ def is_nan(scalar: Scalar) -> Scalar:
 def same(a: Value, b: Value) -> Scalar:
     """Whether two keys are equal. A NaN equals nothing."""
     return functools.reduce(operator.and_, map(operator.eq, a, b))
+
+
+def _fields(operand: Any) -> Value:
+    return operand if isinstance(operand, tuple) else (operand,)
 
 
 def _ascending(a: Any, b: Any) -> Scalar:
@@ -124,8 +169,8 @@ def order(element: Element, descending: bool, less: Function | None) -> Formula:
     """Whether one element must come before another."""
     if less is None:
         return _natural_order(element, bool(descending))
-    own = traceable(less, "less")
-    return predicate((lambda a, b: own(b, a)) if descending else less, "less", element, element)
+    own = predicate(less, "less", element, element)
+    return predicate(lambda a, b: own(*map(_fields, (b, a))), "less", element, element) if descending else own
 
 
 @dataclass(frozen=True)

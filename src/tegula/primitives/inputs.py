@@ -107,6 +107,8 @@ def take(name: str, array: Array, records: bool = True) -> Input:
     """Check an array of scalars, or with `records` also one of rows."""
     if not isinstance(array, np.ndarray) and not is_torch(array):
         raise ArgumentError(f"{name} must be a PyTorch tensor or a NumPy array, not a {type(array).__name__}")
+    if getattr(array, "is_nested", False) or str(getattr(array, "layout", "torch.strided")) != "torch.strided":
+        raise ArgumentError(f"{name} must be a dense tensor, but is sparse or nested")
     dtype, shape = dtype_name(array.dtype, name), tuple(array.shape)
     if len(shape) != 1 and not (records and len(shape) == 2 and 1 <= shape[1] <= _WIDEST):
         also = f", or two for records of 1 to {_WIDEST} fields" if records else ""

@@ -1,5 +1,6 @@
 """Algorithms that treat each element on its own."""
 
+import contextlib
 import operator
 from dataclasses import replace
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tegula import ir
-from tegula.errors import ArgumentError
+from tegula.errors import ArgumentError, CompileError
 from tegula.primitives.block.merge import search
 from tegula.primitives.block.tile import Tile, blocks
 from tegula.primitives.elements import Element, T
-from tegula.primitives.formulas import Formula, Function, fieldwise, formula, traceable
+from tegula.primitives.formulas import Formula, Function, fieldwise, formula
 from tegula.primitives.inputs import Array, PolicyChoice, dtype_name, index_type, take, whole_number, whole_numbers
 from tegula.primitives.programs import Program, fitted, output, parameter, program, scalar
 from tegula.tilelang.frontend.functions import Source
@@ -40,6 +41,15 @@ def for_each_program(policy: Policy, index: str, elements: tuple[Element, ...], 
     return _actions.setdefault(ir.program_text(traced.launcher.program), traced)
 
 
+def _as_macro(function: Function) -> Function:
+    """A function whose branches and loops are the kernel's, where it has the source for that."""
+    if not callable(function):
+        raise ArgumentError(f"function must be a function, not {function!r}")
+    with contextlib.suppress(CompileError):
+        function = T.macro(function)
+    return function
+
+
 def for_each(count: int, function: Function, *arrays: Array, policy: PolicyChoice = None) -> None:
     """Call `function(i, *arrays)` in a kernel for each `i` below `count`, in any order, for its effects.
 
@@ -52,7 +62,7 @@ def for_each(count: int, function: Function, *arrays: Array, policy: PolicyChoic
     index = index_type(max(count, *(array.length * array.element.fields for array in given)))
     chosen = given[0].policy("for_each", policy, type_size=given[0].size)
     elements = tuple(array.element for array in given)
-    for_each_program(chosen, index, elements, traceable(function, "function"))(count, *arrays)
+    for_each_program(chosen, index, elements, _as_macro(function))(count, *arrays)
 
 
 @program

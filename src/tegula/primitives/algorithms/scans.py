@@ -81,7 +81,7 @@ def segmented_scan_program(policy: Policy, index: str, element: Element, op: Ope
     x, starts = parameter("x", element, n), parameter("starts", Element(index), segments)
     heads = output("heads", Element("uint8"), n)
     fill(heads.flat, n, 0)
-    each(segments, lambda segment: heads.__setitem__(*starts[segment], (1,)))
+    each(segments, lambda segment: heads.flat.__setitem__(starts[segment][0], 1))
 
     def find_heads(tile: Tile) -> Test:
         marks = tile.load(heads)

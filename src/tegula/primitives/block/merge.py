@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tegula.primitives.block.scan import Term
 from tegula.primitives.block.tile import Block
-from tegula.primitives.elements import Element, Scalar, T, Value, Variable, choose, macro, records, registers, shared
+from tegula.primitives.elements import Element, Scalar, T, Variable, choose, macro, records, registers, shared
 from tegula.primitives.formulas import Formula
 
 
