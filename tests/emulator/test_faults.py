@@ -376,14 +376,12 @@ def spin_on_a_flag_that_nobody_sets(k, fault):
         pass
 
 
-@planted(r"threads \d+-127 .* waiting for other warps to give up registers", 384)
+@planted(r"threads \d+-383 .* waiting for other warps to give up registers", 384)
 def more_registers_than_there_are(k, fault):
     with k.if_(k.tid < 128):
-        k.call("barrier_sync", 1, 384)
-        k.call("set_max_registers", params=(32 + 8 * fault, 1))  # there
+        k.call("set_max_registers", params=(24 + 8 * fault, 0))
     with k.else_():
-        k.call("set_max_registers", params=(240, 1))
-        k.call("barrier_sync", 1, 384)
+        k.call("set_max_registers", params=(240, 1))  # there
     k.call("sync_threads")
 
 
@@ -407,6 +405,15 @@ def test_a_fault_is_reported_and_its_twin_is_quiet(rig, monkeypatch, write, patt
     for seed in ("", "1", "2"):
         monkeypatch.setenv("TEGULA_EMULATOR_SEED", seed)
         twin.run()
+
+
+@pytest.mark.parametrize(
+    ("write", "word"), [(read_of_an_unwritten_element, "unwritten"), (read_without_a_barrier, "races")]
+)
+def test_a_check_can_be_turned_off(rig, monkeypatch, write, word):
+    monkeypatch.setenv("TEGULA_EMULATOR_ALLOW", word)
+    write(k := rig(32 if word == "unwritten" else 64), 1)
+    assert -1 in k.run()["out"]  # what shared memory starts with
 
 
 def test_a_stray_write_is_stopped_before_it_lands(rig):

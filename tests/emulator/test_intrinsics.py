@@ -317,8 +317,8 @@ def test_tma_clips_a_row_that_ends_within_16_bytes(rig, width):
         k.call("tma_store_commit")
         k.call("tma_store_wait", params=(0, 1))
     results = k.compare()
-    same(results["image"].reshape(8, 32), data * (LANES < width))
-    same(results["target"], data * (LANES < width))
+    same(results["image"].reshape(8, 32), data * (width > LANES))
+    same(results["target"], data * (width > LANES))
 
 
 def test_a_cluster_shares_a_multicast_load(rig):

@@ -1,8 +1,11 @@
 """Scheduling, arguments, launches that are refused, and code that the user wrote in C++ or PTX."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -65,6 +68,33 @@ def test_a_lock_in_shared_memory_orders_what_it_guards(rig, monkeypatch):
     for seed in ("", "3"):
         monkeypatch.setenv("TEGULA_EMULATOR_SEED", seed)
         assert set(k.run()["total"]) == {sum(range(64))}
+
+
+def test_a_loop_of_plain_loads_and_fences_lets_others_run(rig):
+    k = rig(2)
+    flag = k.output("flag", np.int32, 1)
+    with k.while_(flag[0] + k.tid < 1):
+        k.call("memory_fence", params=("gpu",))
+    k.store(flag.at(0), 1)
+    assert k.run()["flag"][0] == 1
+
+
+def test_an_endless_loop_can_be_interrupted(rig):
+    k = rig(1)
+    flags = k.output("flags", np.int32, 2)
+    with k.while_(flags[0] < 1):
+        k.store(flags.at(1), 1)
+
+    def interrupt():
+        while not (hasattr(k, "results") and "flags" in k.results and k.results["flags"][1]):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        k.run()
+    signal.signal(signal.SIGINT, earlier)
 
 
 def test_a_long_loop_of_volatile_loads_is_no_deadlock(rig):

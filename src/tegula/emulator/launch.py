@@ -31,6 +31,7 @@ _SCALARS = "tg_f32_of_bits tg_bits_of_f32 " + " ".join(
 )
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_CLUSTER = 16
+_ALLOWANCES = ("races", "unwritten")
 _one_at_a_time = threading.Lock()
 
 
@@ -67,6 +68,7 @@ class _Launch(ctypes.Structure):
         ("tensor_count", c_uint32),
         ("grid", c_uint32 * 3),
         *((name, c_uint32) for name in ("threads", "shared_bytes", "cluster", "cooperative", "multiprocessors")),
+        *((f"allows_{what}", c_uint32) for what in _ALLOWANCES),
         ("seed", c_uint64),
     )
 
@@ -127,8 +129,9 @@ class Module:
         arguments = [struct.pack("Q", ctypes.addressof(each)) for each in maps]
         for value, is_float in zip(args, self._floats, strict=True):
             arguments.append(struct.pack("d", value) if is_float else struct.pack("Q", int(value) % 2**64))
-        spans = (_Span * len(tensors))(*((name.encode(), first, min(end, 2**64 - 1)) for name, first, end in tensors))
-        sizes = threads, shared_bytes, cluster, cooperative, MULTIPROCESSORS
+        spans = (_Span * len(tensors))()
+        spans[:] = [_Span(name.encode(), first, min(end, 2**64 - 1)) for name, first, end in tensors]
+        sizes = threads, shared_bytes, cluster, cooperative, MULTIPROCESSORS, *_allowed()
         wanted = _Launch(self._program, b"".join(arguments), spans, len(spans), tuple(grid), *sizes, _seed())
         report = _Report()
         with _one_at_a_time:
@@ -162,6 +165,13 @@ def _loc(table: dict[str, Any], site: int) -> Loc:
         loc = Loc(file, line, loc)
     assert loc is not None
     return loc
+
+
+def _allowed() -> list[bool]:
+    named = os.environ.get("TEGULA_EMULATOR_ALLOW", "").replace(",", " ").split()
+    if unknown := set(named) - set(_ALLOWANCES):
+        raise LaunchError(f"TEGULA_EMULATOR_ALLOW takes {' and '.join(_ALLOWANCES)}, not {', '.join(sorted(unknown))}")
+    return [what in named for what in _ALLOWANCES]
 
 
 def _seed() -> int:

@@ -29,4 +29,6 @@ template <class T> TG_FN T tg_shuffle_${mode}(u32 lanes, T value, int lane, int 
 }
 
 //: tg_match_any
-template <class T> TG_FN u32 tg_match_any(u32 lanes, T value) { return tg_model_match_any(lanes, &value, sizeof value); }
+template <class T> TG_FN u32 tg_match_any(u32 lanes, T value) {
+  return tg_model_match_any(lanes, &value, sizeof value);
+}

@@ -9,10 +9,12 @@ from typing import Literal
 from tegula import ir
 from tegula.codegen import syntax
 from tegula.errors import Loc
+from tegula.targets import SM_90, WARP
 
 Use = Literal["POINTS", "READS", "WRITES", "ATOMIC_READS", "ATOMIC_WRITES", "ATOMIC_UPDATES"]
 
 _LARGEST_GRANULE = 4
+_MOST_REGISTERS = 256
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Sites:
         self._locs: list[Loc] = []
         self._granule = _LARGEST_GRANULE
 
-    def add(self, loc: Loc, buffer: ir.Buffer | None = None, manner: Manner = Manner()) -> int:  # noqa: B008
+    def add(self, loc: Loc, buffer: ir.Buffer | None = None, manner: Manner = Manner()) -> int:
         """A new site: an access to a buffer or, without one, a call."""
         number = -1 if buffer is None else self._buffers.setdefault(buffer.root, len(self._buffers))
         size = 1 if buffer is None else buffer.dtype.bytes_for(1)
@@ -56,7 +58,7 @@ class Sites:
         """The C++ that defines what `Module` looks for. It goes after the definition of `tg_entry`."""
         buffers = ir.buffers(self._kernel.body)
         local_bytes = sum(each.nbytes for each in buffers if each.scope is ir.Scope.LOCAL and each.origin is None)
-        fields = f"{len(self._buffers)}, {self._granule}, {local_bytes}, {checked:d}"
+        fields = f"{len(self._buffers)}, {self._granule}, {local_bytes}, {_registers(self._kernel)}, {checked:d}"
         kinds = "".join("d" if var.dtype.is_float else "q" for var in ir.launch_vars(self._kernel))
         return [
             "\n".join(["static const tg_buffer tg_buffers[] = {", *map(self._describe, self._buffers), "{}};"]),
@@ -92,6 +94,12 @@ class Sites:
         places = {loc: number for number, loc in enumerate(dict.fromkeys([*self._locs, self._kernel.loc]))}
         sites = [places[loc] for loc in (*self._locs, self._kernel.loc)]
         return json.dumps({"sites": sites, "places": [_chain(loc) for loc in places]}, separators=(",", ":"))
+
+
+def _registers(kernel: ir.Kernel) -> int:
+    """What ptxas gives each thread of a kernel that hands registers over: all that its launch bounds allow."""
+    resident_threads = -(-kernel.threads // WARP) * WARP * max(kernel.min_blocks, 1)
+    return min(SM_90.registers_per_multiprocessor // resident_threads // 8 * 8, _MOST_REGISTERS)
 
 
 def _chain(loc: Loc | None) -> list[tuple[str, int]]:

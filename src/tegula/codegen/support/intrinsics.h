@@ -196,4 +196,6 @@ TG_FN void tg_fence_${what}() {
 
 //: tg_describe_matrix
 // The fields: the address in bits 0-13, the leading offset in 16-29, the stride in 32-45 and the swizzle in 62-63.
-TG_FN u64 tg_describe_matrix(const void* start, u64 fields) { return fields | (tg_shared_address(start) & 0x3ffff) >> 4; }
+TG_FN u64 tg_describe_matrix(const void* start, u64 fields) {
+  return fields | (tg_shared_address(start) & 0x3ffff) >> 4;
+}

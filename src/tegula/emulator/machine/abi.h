@@ -1,6 +1,8 @@
 // What a kernel and the emulator know of each other. Every kernel's source starts with this text.
 
-struct tg_dim3 { unsigned x, y, z; };
+struct tg_dim3 {
+  unsigned x, y, z;
+};
 
 // The thread that is running.
 struct tg_state {
@@ -36,13 +38,20 @@ struct tg_program {
   int buffer_count;
   int granule;  // the least bytes that one access to shared memory covers
   int local_bytes;
+  int registers;  // that each thread starts with, if the kernel hands them over between warps
   bool checked;
 };
 
 // A pointer that is handed to an intrinsic.
-struct tg_place { const void* array; long long index; int site; };
+struct tg_place {
+  const void* array;
+  long long index;
+  int site;
+};
 
-struct tg_tensor_map { const void* description; };
+struct tg_tensor_map {
+  const void* description;
+};
 
 extern "C" {
 extern tg_state tg_now;

@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr u32 EVERY_WARP = 0, REGISTER_FILE = 65536;
+constexpr u32 EVERY_WARP = 0;
 
 struct Arrival {
   u32 id, warps;
@@ -16,11 +16,16 @@ struct Arrival {
 void try_barrier(Block& block, NamedBarrier& barrier) {
   const bool whole = barrier.expected == EVERY_WARP;
   if (!barrier.warps || barrier.warps < (whole ? block.live_warps : barrier.expected)) return;
-  if (whole) confirm_suspicion(block), barrier.gathered.add(block.exited.clock());
+  if (whole) {
+    confirm_suspicion(block);
+    barrier.gathered.add(block.exited.clock());
+  }
   const Clock clock = barrier.gathered.take();
   for (Thread* thread : barrier.waiters) {
     Arrival& arrival = *static_cast<Arrival*>(thread->operands);
-    thread->others = clock, arrival.count = barrier.count, arrival.holding = barrier.holding;
+    thread->others = clock;
+    arrival.count = barrier.count;
+    arrival.holding = barrier.holding;
   }
   wake_all(barrier.waiters);
   barrier.warps = barrier.count = barrier.holding = 0;
@@ -40,11 +45,13 @@ void arrive_as_warp(Warp& warp, u32 lanes) {
       fail(first.site, text("%s arrives at barrier %u here, while thread %u of the same warp is at barrier %u at @%d@",
                             who(first).c_str(), arrival.id, thread.index, own.id, thread.site));
     if (tracking) barrier.gathered.release(thread);
-    ++barrier.count, barrier.holding += own.holds;
+    ++barrier.count;
+    barrier.holding += own.holds;
     if (own.waits) barrier.waiters.push_back(&thread);
     else wake(thread);
   }
-  barrier.expected = arrival.warps, ++barrier.warps;
+  barrier.expected = arrival.warps;
+  ++barrier.warps;
   try_barrier(*first.block, barrier);
 }
 
@@ -67,7 +74,8 @@ void try_cluster_barrier(Cluster& cluster) {
   if (!cluster.arrived || cluster.arrived < cluster.live) return;
   for (const Block& block : cluster.blocks) cluster.gathered.add(block.exited.clock());
   cluster.passed.publish(cluster.gathered.take());
-  cluster.arrived = 0, ++cluster.barriers_passed;
+  cluster.arrived = 0;
+  ++cluster.barriers_passed;
   wake_all(cluster.waiters);
 }
 
@@ -78,11 +86,12 @@ struct {
 
 u64 blocks_in_grid() { return u64(launch.grid.x) * launch.grid.y * launch.grid.z; }
 
-// A warp that has not asked for a number of registers is taken to need the least, since only ptxas knows better.
+// The warps of a block share what they started with.
 bool registers_suffice(const Warp& asker, u32 count) {
+  const std::vector<Warp>& warps = current->block->warps;
   u32 total = 0;
-  for (const Warp& warp : current->block->warps) total += 32 * (&warp == &asker ? count : std::max(warp.registers, 24u));
-  return total <= REGISTER_FILE;
+  for (const Warp& warp : warps) total += &warp == &asker ? count : warp.live ? warp.registers : 0;
+  return total <= warps.size() * launch.program->registers;
 }
 
 void leave_barriers(Thread& thread) {
@@ -90,6 +99,7 @@ void leave_barriers(Thread& thread) {
   Cluster& cluster = *block.cluster;
   if (!thread.warp().live) {
     --block.live_warps;
+    wake_all(block.short_of_registers);
     for (NamedBarrier& barrier : block.barriers) try_barrier(block, barrier);
   }
   cluster.arrived -= thread.cluster_arrivals > cluster.barriers_passed;
@@ -119,20 +129,28 @@ void tg_model_cluster_arrive() {
 void tg_model_cluster_wait() {
   Cluster& cluster = *current->block->cluster;
   if (current->cluster_arrivals > cluster.barriers_passed) {
-    cluster.waiters.push_back(current), current->state = Thread::WAITING;
+    cluster.waiters.push_back(current);
+    current->state = Thread::WAITING;
     wait_for("the rest of the cluster to reach its barrier");
   }
   cluster.passed.tell(*current);
 }
 
-void tg_model_cluster_sync() { tg_model_cluster_arrive(), tg_model_cluster_wait(); }
+void tg_model_cluster_sync() {
+  tg_model_cluster_arrive();
+  tg_model_cluster_wait();
+}
 
 void tg_model_grid_sync() {
   if (!launch.cooperative) fail(tg_now.site, who(*current) + " waits for the grid, but the launch is not cooperative");
   meet_block(false);
   if (current->index == 0) {
-    grid_barrier.waiters.push_back(current), current->state = Thread::WAITING;
-    if (--grid_barrier.missing == 0) grid_barrier.missing = blocks_in_grid(), wake_all(grid_barrier.waiters);
+    grid_barrier.waiters.push_back(current);
+    current->state = Thread::WAITING;
+    if (--grid_barrier.missing == 0) {
+      grid_barrier.missing = blocks_in_grid();
+      wake_all(grid_barrier.waiters);
+    }
     wait_for("the rest of the grid to reach its barrier");
   }
   meet_block(false);
@@ -145,7 +163,8 @@ void tg_model_grid_dependency_launch() {}
 void tg_model_set_max_registers(int count, bool increase) {
   Block& block = *current->block;
   while (increase && !registers_suffice(current->warp(), count)) {
-    block.short_of_registers.push_back(current), current->state = Thread::WAITING;
+    block.short_of_registers.push_back(current);
+    current->state = Thread::WAITING;
     wait_for("other warps to give up registers");
   }
   current->warp().registers = count;

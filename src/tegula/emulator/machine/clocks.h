@@ -15,7 +15,9 @@ enum Kind { NOTHING, READ, WRITE, ATOMIC_READ, ATOMIC_WRITE, ASYNC_READ, ASYNC_W
 struct Stamp {
   u64 epoch : 27, agent : 15, site : 19, kind : 3;
 
-  bool operator==(const Stamp& other) const { return __builtin_memcmp(this, &other, sizeof other) == 0; }
+  bool operator==(const Stamp& other) const {
+    return epoch == other.epoch && agent == other.agent && site == other.site && kind == other.kind;
+  }
 };
 
 constexpr u32 IN_FLIGHT = (1 << 27) - 1;  // an epoch that nobody knows of

@@ -32,7 +32,10 @@ void fail(int site, const std::string& message, const std::string& hint) {
   abandon_launch();
 }
 
-void suspect(Fault found) { suspicion = std::move(found), suspected = current->block; }
+void suspect(Fault found) {
+  suspicion = std::move(found);
+  suspected = current->block;
+}
 
 void confirm_suspicion(const Block& block) {
   if (suspected == &block) fail(-1, "");

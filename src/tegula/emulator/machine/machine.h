@@ -1,6 +1,7 @@
 // The state of an emulated GPU. Each of its threads is a fiber, and one runs at a time, until it has to wait.
 #pragma once
 
+#include <csignal>
 #include <cstring>
 #include <map>
 #include <string>
@@ -13,6 +14,7 @@
   for (u32 rest_ = (lanes), lane; rest_ && (lane = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
 
 constexpr u32 ALL_LANES = ~0u;
+constexpr u32 CHUNK = 16;            // the bytes that the widest access covers, and that a swizzle keeps together
 constexpr u32 SHARED_WINDOW = 1024;  // the address of dynamic shared memory; the system owns what lies below
 
 struct Block;
@@ -60,7 +62,7 @@ struct Thread : Observer {
   void* operands = nullptr;
 
   u32 polls = 0;
-  const void *lowest_polled = nullptr, *highest_polled = nullptr;
+  u64 lowest_polled = ~0ull, highest_polled = 0;
   bool has_memory_fence = false;
   u32 cluster_arrivals = 0;
 
@@ -78,9 +80,12 @@ struct Thread : Observer {
 struct Warp {
   Thread* lanes;
   u32 live, waiting = 0;
-  u32 registers = 0;  // for each thread, once it has asked for a number
+  u32 registers = 0;  // for each thread
 
-  template <class T> T& operands(u32 lane) const { return *static_cast<T*>(lanes[lane].operands); }
+  template <class T>
+  T& operands(u32 lane) const {
+    return *static_cast<T*>(lanes[lane].operands);
+  }
 };
 
 struct Warpgroup {
@@ -113,7 +118,7 @@ struct MBarrier {
 struct Cell {
   Stamp write;
   u32 later;
-  u32 length : 18, growth : 6, kinds : 8;
+  u32 length : 18, growth : 5, kinds : 8, split : 1;
 };
 
 struct Link {
@@ -139,13 +144,14 @@ struct Block {
 
   std::vector<u8> storage;
   u8* shared;
-  std::vector<Cell> cells;
+  std::vector<Cell> chunks;        // one for each 16 bytes
+  std::unique_ptr<Cell[]> pieces;  // one for each granule, in use where its chunk is split
   std::vector<Link> links{1};
   u32 free_link = 0;
   ProxyFence proxy_fence;
   Knowledge exited;
-  std::map<u32, Knowledge> flags;   // what was released through each atomic in shared memory
-  std::map<u32, Stamp> visitors;    // each other block's thread's last arrival here
+  std::map<u32, Knowledge> flags;  // what was released through each atomic in shared memory
+  std::map<u32, Stamp> visitors;   // each other block's thread's last arrival here
 };
 
 struct Cluster {
@@ -170,6 +176,7 @@ struct Launch {
   u32 tensor_count;
   tg_dim3 grid;
   u32 threads, shared_bytes, cluster, cooperative, multiprocessors;
+  u32 allows_races, allows_unwritten;
   u64 seed;  // zero runs everything in order
 };
 
@@ -180,6 +187,7 @@ namespace {
 Launch launch;
 bool tracking;  // whether accesses to shared memory are checked
 Thread* current;
+volatile sig_atomic_t interrupted;
 
 const tg_site& site_at(int site) { return launch.program->sites[site]; }
 const tg_buffer& buffer_at(int site) { return launch.program->buffers[site_at(site).buffer]; }
@@ -199,6 +207,7 @@ void wake_all(std::vector<Thread*>& threads);
 void yield();
 void poll(const void* address);
 void watch_for_change(const void* address, int bytes);
+void stop_if_interrupted();
 [[noreturn]] void abandon_launch();
 
 // warps.cc

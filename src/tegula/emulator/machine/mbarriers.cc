@@ -13,7 +13,8 @@ Block& block_of_rank(u32 rank) {
   if (rank >= blocks.size())
     fail(tg_now.site, text("%s reaches for block %u of a cluster of %zu", who(*current).c_str(), rank, blocks.size()));
   if (!blocks[rank].live)
-    fail(tg_now.site, who(*current) + " reaches into the shared memory of " + name_of(blocks[rank]) + ", which has exited",
+    fail(tg_now.site,
+         who(*current) + " reaches into the shared memory of " + name_of(blocks[rank]) + ", which has exited",
          "end the kernel with a barrier of the cluster");
   return blocks[rank];
 }
@@ -30,7 +31,8 @@ MBarrier& barrier_at(tg_place place, Block& block, bool from_afar) {
   if (!tracking) return barrier;
   if (!current->knows(barrier.init)) fail_race(*current, block, offset, current->stamp(place.site, READ), barrier.init);
   if (from_afar && !barrier.init_fenced && !current->has_fenced(barrier.init))
-    fail(place.site, "missing fence: " + use() + text(", whose initialization at @%d@ may not be visible", int(barrier.init.site)),
+    fail(place.site,
+         "missing fence: " + use() + text(", whose initialization at @%d@ may not be visible", int(barrier.init.site)),
          "call fence_barrier_init after initializing it");
   return barrier;
 }
@@ -39,7 +41,9 @@ MBarrier& barrier_at(tg_place place) { return barrier_at(place, *current->block,
 
 void try_phase(MBarrier& barrier) {
   if (barrier.pending || barrier.bytes) return;
-  barrier.pending = barrier.expected, barrier.parity ^= 1, ++barrier.phases;
+  barrier.pending = barrier.expected;
+  barrier.parity ^= 1;
+  ++barrier.phases;
   if (tracking) {
     barrier.gathered.add(barrier.agent, {barrier.phases, 0});
     barrier.completed.publish(barrier.gathered.clock());
@@ -88,8 +92,11 @@ void tg_model_mbarrier_init(tg_place place, unsigned count) {
   const u64 state = count;
   MBarrier& barrier = block.mbarriers[shared_offset(store(place, &state, 8))];
   if (barrier.agent < 0) barrier.agent = block.cluster->agents++;
-  barrier.init = current->stamp(place.site, WRITE), barrier.init_fenced = false;
-  barrier.expected = barrier.pending = count, barrier.bytes = 0, barrier.parity = 0;
+  barrier.init = current->stamp(place.site, WRITE);
+  barrier.init_fenced = false;
+  barrier.expected = barrier.pending = count;
+  barrier.bytes = 0;
+  barrier.parity = 0;
 }
 
 void tg_model_fence_barrier_init() {
@@ -119,7 +126,9 @@ void tg_model_mbarrier_arrive_expect(tg_place place, unsigned bytes) {
 void tg_model_mbarrier_wait(tg_place place, unsigned parity) {
   MBarrier& barrier = barrier_at(place);
   while (barrier.parity == (parity & 1)) {
-    barrier.waiters.push_back(current), current->state = Thread::WAITING, current->awaited = &barrier;
+    barrier.waiters.push_back(current);
+    current->state = Thread::WAITING;
+    current->awaited = &barrier;
     wait_for("an mbarrier");
     current->awaited = nullptr;
   }

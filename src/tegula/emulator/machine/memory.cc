@@ -15,7 +15,8 @@ Span tensor_around(u64 address) {
     if (tensor->end == ANYWHERE.end || address < tensor->first) continue;
     if (address >= tensor->end && address != tensor->first) continue;
     if (!around.name) around = *tensor;
-    around.first = std::min(around.first, tensor->first), around.end = std::max(around.end, tensor->end);
+    around.first = std::min(around.first, tensor->first);
+    around.end = std::max(around.end, tensor->end);
   }
   return around;
 }
@@ -114,7 +115,10 @@ u8* access_atomically(tg_place place) {
   const tg_site& site = site_at(place.site);
   const bool reads = site.use == TG_ATOMIC_READS;
   u8* address = resolve(place, site.element_bytes, site.element_bytes, reads ? "reads" : "updates");
-  if (site.polls) tg_now.site = place.site, poll(address);
+  if (site.polls) {
+    tg_now.site = place.site;
+    poll(address);
+  }
   if (!reads) watch_for_change(address, site.element_bytes);
   if (tracking && buffer_at(place.site).scope == TG_SHARED) note_atomic(shared_offset(address), place.site);
   return address;
@@ -139,6 +143,7 @@ void land_copies(u32 last_group, const MBarrier* barrier) {
 void* tg_access(const void* array, long long index, int site_number) {
   const tg_place place{array, index, site_number};
   const tg_site& site = site_at(site_number);
+  stop_if_interrupted();
   if (site.use == TG_READS) return const_cast<u8*>(load(place, site.element_bytes));
   if (site.use != TG_WRITES) return access_atomically(place);
   if (buffer_at(site_number).scope != TG_SHARED) return prepare_store(place, site.element_bytes);
@@ -148,9 +153,16 @@ void* tg_access(const void* array, long long index, int site_number) {
 
 void tg_written() { store(staged.place, &staged.value, site_at(staged.place.site).element_bytes); }
 
-void tg_about_to_update(const void* address, int bytes) { poll(address), watch_for_change(address, bytes); }
+void tg_about_to_update(const void* address, int bytes) {
+  poll(address);
+  watch_for_change(address, bytes);
+}
 
-void tg_model_memory_fence(const char*) { current->has_memory_fence = true; }
+// A fence in a loop makes plain loads read memory again, so the loop may be waiting for another thread.
+void tg_model_memory_fence(const char*) {
+  current->has_memory_fence = true;
+  poll(nullptr);
+}
 
 void tg_model_move(int bytes, tg_place to, tg_place from) { store(to, load(from, bytes), bytes); }
 

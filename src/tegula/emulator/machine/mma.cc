@@ -26,10 +26,15 @@ void multiply(Eight (&product)[16], const Rows a, const float* b, u32 pitch, u32
     Eight first = {}, second = {}, third = {}, fourth = {};
     for (u32 k = 0; k < depth; ++k) {
       const Eight line = *reinterpret_cast<const Eight*>(b + k * pitch);
-      first += a[row][k] * line, second += a[row + 1][k] * line;
-      third += a[row + 2][k] * line, fourth += a[row + 3][k] * line;
+      first += a[row][k] * line;
+      second += a[row + 1][k] * line;
+      third += a[row + 2][k] * line;
+      fourth += a[row + 3][k] * line;
     }
-    product[row] = first, product[row + 1] = second, product[row + 2] = third, product[row + 3] = fourth;
+    product[row] = first;
+    product[row + 1] = second;
+    product[row + 2] = third;
+    product[row + 3] = fourth;
   }
 }
 
@@ -81,7 +86,8 @@ void move_matrices(Warp& warp, u32 lanes) {
   for (u32 owner = 0; owner < 8 * shape.count; ++owner) {
     const Thread& thread = warp.lanes[owner];
     u8* row = warp.operands<MatrixMove>(owner).row;
-    if (tracking && !shape.stores) note_read(thread, *thread.block, shared_offset(row), 16, thread.stamp(shape.site, READ));
+    if (tracking && !shape.stores)
+      note_read(thread, *thread.block, shared_offset(row), 16, thread.stamp(shape.site, READ));
     u8 gathered[16];
     for (u32 column = 0, i = owner % 8; column < 8; ++column) {
       const u32 along = shape.transposed ? i : column, group = shape.transposed ? column : i;
@@ -113,7 +119,12 @@ void tg_model_stmatrix(int count, bool transposed, tg_place row, tg_place from) 
 void tg_model_mma(int words, const char* c_type, const char* a_type, const char* b_type, tg_place c, tg_place a,
                   tg_place b) {
   const Type& sums = type_named(c_type);
-  Mma own{u32(words), &sums, &type_named(a_type), &type_named(b_type), prepare_store(c, 4 * sums.bytes),
-          load(a, 8 * words), load(b, 4 * words)};
+  Mma own{u32(words),
+          &sums,
+          &type_named(a_type),
+          &type_named(b_type),
+          prepare_store(c, 4 * sums.bytes),
+          load(a, 8 * words),
+          load(b, 4 * words)};
   converge(ALL_LANES, "the rest of the warp to multiply matrices", run_mma, &own);
 }

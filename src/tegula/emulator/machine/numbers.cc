@@ -4,13 +4,17 @@
 
 namespace {
 
-template <class T> T read_as(const void* place) {
+template <class T>
+T read_as(const void* place) {
   T value;
   memcpy(&value, place, sizeof value);
   return value;
 }
 
-template <class T> void write_as(void* place, T value) { memcpy(place, &value, sizeof value); }
+template <class T>
+void write_as(void* place, T value) {
+  memcpy(place, &value, sizeof value);
+}
 
 struct Type {
   const char* name;
@@ -19,15 +23,20 @@ struct Type {
   void (*encode)(u8* element, float value);
 };
 
-#define NARROW_FLOAT(T)                                                       \
-  Type{#T, sizeof(T), [](const u8* p) { return tg_##T##_to_f32(read_as<T>(p)); }, \
-       [](u8* p, float value) { write_as(p, tg_f32_to_##T(value)); }}
+// Products decode so many elements that a table of all values pays.
+template <class Bits, float (*widen)(Bits), Bits (*narrow)(float)>
+Type narrow_float(const char* name) {
+  static float values[1 << 8 * sizeof(Bits)];
+  for (u32 bits = 0; bits < std::size(values); ++bits) values[bits] = widen(Bits(bits));
+  return {name, sizeof(Bits), [](const u8* p) { return values[read_as<Bits>(p)]; },
+          [](u8* p, float value) { write_as(p, narrow(value)); }};
+}
 
 const Type TYPES[] = {
-    NARROW_FLOAT(f16),
-    NARROW_FLOAT(bf16),
-    NARROW_FLOAT(e4m3),
-    NARROW_FLOAT(e5m2),
+    narrow_float<f16, tg_f16_to_f32, tg_f32_to_f16>("f16"),
+    narrow_float<bf16, tg_bf16_to_f32, tg_f32_to_bf16>("bf16"),
+    narrow_float<e4m3, tg_e4m3_to_f32, tg_f32_to_e4m3>("e4m3"),
+    narrow_float<e5m2, tg_e5m2_to_f32, tg_f32_to_e5m2>("e5m2"),
     {"f32", 4, [](const u8* p) { return read_as<float>(p); }, [](u8* p, float value) { write_as(p, value); }},
     {"tf32", 4, [](const u8* p) { return tg_f32_of_bits(read_as<u32>(p) & ~0x1fffu); }, nullptr},
     {"s8", 1, [](const u8* p) { return float(i8(*p)); }, nullptr},
@@ -37,7 +46,7 @@ const Type TYPES[] = {
 
 const Type& type_named(const char* name) {
   for (const Type& type : TYPES)
-    if (type.name[0] == name[0] && !strcmp(type.name, name)) return type;
+    if (type.name[0] == name[0] && type.name[1] == name[1] && !strcmp(type.name, name)) return type;
   fail(tg_now.site, text("the emulator has no model of the type %s", name));
 }
 

@@ -1,7 +1,6 @@
 // Running a grid. Clusters start in ascending order, and a later one starts early only if the others wait for it.
 
 #include <pthread.h>
-#include <signal.h>
 
 #include <deque>
 #include <utility>
@@ -16,8 +15,9 @@ constexpr u32 POLLS_PER_TURN = 16;
 constexpr u32 IDLE_ROUNDS_BEFORE_DEADLOCK = 1 << 12;
 constexpr u32 ROUNDS_BEFORE_NEXT_CLUSTER = 64;
 constexpr u64 MOST_RESIDENT_THREADS = 132 * 2048;  // what an H100 holds
+constexpr u32 SHARED_ALIGNMENT = 1024;
 constexpr size_t STACK_MARGIN = 256 << 10;
-constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE};
+constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGINT};
 
 Context caller, scheduler;
 Stacks stacks;
@@ -45,6 +45,10 @@ void abandon_launch() {
   __builtin_unreachable();
 }
 
+void stop_if_interrupted() {
+  if (interrupted) fail(current->site, "the launch was interrupted");
+}
+
 void suspend() {
   Thread& thread = *current;
   thread.site = tg_now.site;
@@ -53,30 +57,44 @@ void suspend() {
 }
 
 // The thread has put itself where something will wake it, which may have happened already.
-void wait_for(const char* what) { current->awaits = what, suspend(); }
+void wait_for(const char* what) {
+  current->awaits = what;
+  suspend();
+}
 
-void wake(Thread& thread) { thread.state = Thread::READY, ready.push_back(&thread); }
+void wake(Thread& thread) {
+  thread.state = Thread::READY;
+  ready.push_back(&thread);
+}
 
 void wake_all(std::vector<Thread*>& threads) {
   for (Thread* thread : threads) wake(*thread);
   threads.clear();
 }
 
-void yield() { wake(*current), suspend(); }
+void yield() {
+  wake(*current);
+  suspend();
+}
 
 void watch_for_change(const void* address, int bytes) {
   progressed |= watched.address && memcmp(watched.address, watched.before, watched.bytes);
-  watched.address = address, watched.bytes = bytes;
+  watched.address = address;
+  watched.bytes = bytes;
   if (address) memcpy(watched.before, address, bytes);
 }
 
 // A thread that keeps looking at memory lets the others run. One that looks somewhere new is not stuck.
 void poll(const void* address) {
   Thread& thread = *current;
-  if (address && (!thread.lowest_polled || address < thread.lowest_polled)) thread.lowest_polled = address, progressed = true;
-  if (address > thread.highest_polled) thread.highest_polled = address, progressed = true;
+  if (const u64 place = u64(address); place && (place < thread.lowest_polled || place > thread.highest_polled)) {
+    thread.lowest_polled = std::min(thread.lowest_polled, place);
+    thread.highest_polled = std::max(thread.highest_polled, place);
+    progressed = true;
+  }
   if (++thread.polls % POLLS_PER_TURN == 0) {
-    thread.state = Thread::SPINNING, spinning.push_back(&thread);
+    thread.state = Thread::SPINNING;
+    spinning.push_back(&thread);
     suspend();
   } else if (launch.seed && random_number() % 2) {
     yield();
@@ -89,30 +107,46 @@ void run_thread() {
   Block& block = *thread.block;
   check_stores_read(thread);
   if (tracking) block.exited.release(thread);
-  thread.state = Thread::EXITED, --block.live, --block.cluster->live, progressed = true;
+  thread.state = Thread::EXITED;
+  --block.live;
+  --block.cluster->live;
+  progressed = true;
   leave_warp(thread);
   leave_barriers(thread);
-  if (!block.live) confirm_suspicion(block), check_nothing_incoming(block);
+  if (!block.live) {
+    confirm_suspicion(block);
+    check_nothing_incoming(block);
+  }
   suspend();
 }
 
 void start_block(Cluster& cluster, u32 rank) {
   Block& block = cluster.blocks[rank];
   const u64 number = blocks_started++, row = number / launch.grid.x;
-  block.cluster = &cluster, block.rank = rank;
+  block.cluster = &cluster;
+  block.rank = rank;
   block.id = {u32(number % launch.grid.x), u32(row % launch.grid.y), u32(row / launch.grid.y)};
-  block.live = launch.threads, block.live_warps = (launch.threads + 31) / 32;
+  block.live = launch.threads;
+  block.live_warps = (launch.threads + 31) / 32;
   if (launch.shared_bytes) {
-    const u32 bytes = launch.program->checked ? launch.shared_bytes + 1024 : 256 << 10;  // all that a descriptor reaches
-    block.storage.assign(bytes + 1024, 0xff);  // a NaN in every type of float
-    block.shared = block.storage.data() + -u64(block.storage.data()) % 1024;
-    if (tracking) block.cells.resize(bytes / launch.program->granule);
+    const u32 bytes = launch.shared_bytes + SHARED_ALIGNMENT;  // a swizzle may reach past the end
+    block.storage.assign(bytes + SHARED_ALIGNMENT, 0xff);      // a NaN in every type of float
+    block.shared = block.storage.data() + -u64(block.storage.data()) % SHARED_ALIGNMENT;
+    if (tracking) {
+      block.chunks.resize(bytes / CHUNK);
+      block.pieces.reset(new Cell[bytes / launch.program->granule]);
+    }
   }
   block.threads.resize(launch.threads);
   for (u32 index = 0; index < launch.threads; ++index) {
     Thread& thread = block.threads[index];
-    thread.block = &block, thread.index = index, thread.agent = rank * launch.threads + index;
-    if (index % 32 == 0) block.warps.push_back({&thread, ALL_LANES >> (32 - std::min(launch.threads - index, 32u))});
+    thread.block = &block;
+    thread.index = index;
+    thread.agent = rank * launch.threads + index;
+    if (index % 32 == 0) {
+      const u32 lanes = ALL_LANES >> (32 - std::min(launch.threads - index, 32u));
+      block.warps.push_back({&thread, lanes, 0, u32(launch.program->registers)});
+    }
     wake(thread);
   }
 }
@@ -131,7 +165,10 @@ void run_next() {
   if (launch.seed) std::swap(ready.front(), ready[random_number() % ready.size()]);
   Thread& thread = *(current = ready.front());
   ready.pop_front();
-  tg_now.thread.x = thread.index, tg_now.block = thread.block->id, tg_now.shared = thread.block->shared;
+  stop_if_interrupted();
+  tg_now.thread.x = thread.index;
+  tg_now.block = thread.block->id;
+  tg_now.shared = thread.block->shared;
   if (!thread.fiber.stack) stacks.start(thread.fiber, thread.index, run_thread);
   scheduler.switch_to(thread.fiber.context);
   if (thread.state != Thread::EXITED) return;
@@ -139,7 +176,8 @@ void run_next() {
   const Cluster* cluster = thread.block->cluster;
   if (cluster->live) return;
   watch_for_change(nullptr, 0);
-  resident.erase(std::find_if(resident.begin(), resident.end(), [&](const auto& each) { return each.get() == cluster; }));
+  resident.erase(
+      std::find_if(resident.begin(), resident.end(), [&](const auto& each) { return each.get() == cluster; }));
 }
 
 // A round ends when every thread is waiting or spinning.
@@ -147,20 +185,21 @@ void run_grid() {
   const size_t together = launch.seed ? launch.multiprocessors : 1;
   for (u32 round = 1, idle_rounds = 0;; ++round) {
     do {
-      while (resident.size() < together && start_cluster()) {}
+      while (resident.size() < together && start_cluster()) continue;
       if (resident.empty()) return;
       if (!ready.empty()) run_next();
     } while (!ready.empty() || resident.empty());
     watch_for_change(nullptr, 0);
     idle_rounds = std::exchange(progressed, false) ? 0 : idle_rounds + 1;
-    const bool needs_more = spinning.empty() ? launch.cooperative : idle_rounds || round % ROUNDS_BEFORE_NEXT_CLUSTER == 0;
+    const bool needs_more =
+        spinning.empty() ? launch.cooperative : idle_rounds || round % ROUNDS_BEFORE_NEXT_CLUSTER == 0;
     if (needs_more && start_cluster()) idle_rounds = 0;
     else if (spinning.empty() || idle_rounds > IDLE_ROUNDS_BEFORE_DEADLOCK) fail_deadlock(resident);
     wake_all(spinning);
   }
 }
 
-// An address that the checks had to trust may still be wild. The process survives that too.
+// An address that the checks had to trust may still be wild, and a loop may be endless. The process survives both.
 pthread_t launcher;
 struct sigaction earlier_actions[std::size(SIGNALS)];
 
@@ -169,18 +208,27 @@ void restore_signals() {
 }
 
 void on_signal(int number, siginfo_t* info, void*) {
+  if (number == SIGINT) {
+    interrupted = true;
+    return;
+  }
   if (!pthread_equal(pthread_self(), launcher)) return restore_signals();  // it recurs, for its own handler
   if (number == SIGFPE) fail(tg_now.site, who(*current) + " divides an integer by zero");
   const bool named = current->site >= 0 && site_at(current->site).buffer >= 0;
-  fail(current->site, text("out of bounds: %s accesses the address %p, where there is no memory%s", who(*current).c_str(),
-                           info->si_addr, named ? text(", through `%s`", buffer_at(current->site).name).c_str() : ""));
+  fail(current->site,
+       text("out of bounds: %s accesses the address %p, where there is no memory%s", who(*current).c_str(),
+            info->si_addr, named ? text(", through `%s`", buffer_at(current->site).name).c_str() : ""));
 }
 
 void catch_signals() {
   struct sigaction action = {};
-  action.sa_sigaction = on_signal, action.sa_flags = SA_SIGINFO | SA_NODEFER;
+  action.sa_sigaction = on_signal;
+  action.sa_flags = SA_SIGINFO | SA_NODEFER;
   launcher = pthread_self();
-  for (size_t n = 0; n < std::size(SIGNALS); ++n) sigaction(SIGNALS[n], &action, &earlier_actions[n]);
+  for (size_t n = 0; n < std::size(SIGNALS); ++n) {
+    sigaction(SIGNALS[n], nullptr, &earlier_actions[n]);
+    if (earlier_actions[n].sa_handler != SIG_IGN) sigaction(SIGNALS[n], &action, nullptr);
+  }
 }
 
 void run_scheduler() {
@@ -194,10 +242,19 @@ void run_scheduler() {
 
 }  // namespace
 
-// Time is a count of how often it has been asked for.
-long long tg_model_clock() { return poll(nullptr), ticks += 1000; }
+// Time is a count of how often it has been asked for. A loop that watches it may end by itself, so it is no deadlock.
+long long tg_model_clock() {
+  poll(nullptr);
+  progressed = true;
+  return ticks += 1000;
+}
+
 unsigned long long tg_model_global_timer() { return tg_model_clock(); }
-void tg_model_nanosleep(unsigned nanoseconds) { ticks += nanoseconds, poll(nullptr); }
+
+void tg_model_nanosleep(unsigned nanoseconds) {
+  ticks += nanoseconds;
+  poll(nullptr);
+}
 
 struct Report {
   int site;
@@ -207,9 +264,13 @@ struct Report {
 // Gives whether the kernel ran to its end. If not, the report holds until the next launch.
 extern "C" bool tg_launch(const Launch* wanted, Report* report) {
   launch = *wanted;
-  tracking = launch.program->checked && launch.shared_bytes;
+  tracking = launch.program->checked && launch.shared_bytes && !launch.allows_races;
   tg_now = {{}, {}, {launch.threads, 1, 1}, launch.grid, nullptr, -1};
-  fault = {}, suspected = nullptr, watched = {}, blocks_started = 0, random_state = launch.seed;
+  fault = {};
+  suspected = nullptr;
+  watched = {};
+  blocks_started = 0;
+  random_state = launch.seed;
   grid_barrier = {blocks_in_grid(), {}};
   find_extents();
   stacks.reset(2 * size_t(launch.program->local_bytes) + STACK_MARGIN);
@@ -219,8 +280,12 @@ extern "C" bool tg_launch(const Launch* wanted, Report* report) {
   catch_signals();
   caller.switch_to(scheduler);
   restore_signals();
+  if (std::exchange(interrupted, false)) raise(SIGINT);
 
-  resident.clear(), ready.clear(), spinning.clear(), described_at.clear();
+  resident.clear();
+  ready.clear();
+  spinning.clear();
+  described_at.clear();
   *report = {fault.site, fault.message.c_str(), fault.hint.c_str()};
   return fault.message.empty();
 }

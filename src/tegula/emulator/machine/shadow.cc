@@ -12,9 +12,21 @@ u32 rivals_of(u32 kind) {
   switch (kind) {
     case ATOMIC_READ: return PLAIN_WRITES;
     case ATOMIC_WRITE: return PLAIN_WRITES | PLAIN_READS;
-    case READ: case ASYNC_READ: return PLAIN_WRITES | bit(ATOMIC_WRITE);
+    case READ:
+    case ASYNC_READ: return PLAIN_WRITES | bit(ATOMIC_WRITE);
     default: return ~bit(NOTHING);
   }
+}
+
+u32 new_link(Block& block, Stamp stamp, u32 next) {
+  if (!block.free_link) {
+    block.free_link = block.links.size();
+    block.links.emplace_back();
+  }
+  const u32 link = block.free_link;
+  block.free_link = block.links[link].next;
+  block.links[link] = {stamp, next};
+  return link;
 }
 
 void unlink(Block& block, Cell& cell, u32& from) {
@@ -30,22 +42,23 @@ void compact(Block& block, Cell& cell) {
   std::vector<u8> kinds_seen(block.cluster->agents);
   for (u32* from = &cell.later; *from;) {
     const Stamp stamp = block.links[*from].stamp;
-    if (kinds_seen[stamp.agent] & bit(stamp.kind)) unlink(block, cell, *from);
-    else kinds_seen[stamp.agent] |= bit(stamp.kind), from = &block.links[*from].next;
+    if (kinds_seen[stamp.agent] & bit(stamp.kind)) {
+      unlink(block, cell, *from);
+    } else {
+      kinds_seen[stamp.agent] |= bit(stamp.kind);
+      from = &block.links[*from].next;
+    }
   }
   if (cell.length > 16u << cell.growth) ++cell.growth;
 }
 
 // Adds an access to a cell's list. It stands in for those that happened before it.
 void append(Block& block, Cell& cell, const Observer& thread, Stamp stamp) {
+  if (cell.later && block.links[cell.later].stamp == stamp) return;
   while (cell.later && block.links[cell.later].stamp.kind != WRITE && thread.knows(block.links[cell.later].stamp))
     unlink(block, cell, cell.later);
   if (!cell.later) cell.kinds = 0;
-  u32 link = block.free_link;
-  if (link) block.free_link = block.links[link].next;
-  else link = block.links.size(), block.links.emplace_back();
-  block.links[link] = {stamp, cell.later};
-  cell.later = link;
+  cell.later = new_link(block, stamp, cell.later);
   cell.kinds |= bit(stamp.kind);
   if (++cell.length > 32u << cell.growth) compact(block, cell);
 }
@@ -80,10 +93,10 @@ void check_read(const Thread& thread, const Block& block, const Cell& cell, u32 
   if (const Stamp* rival = unordered_in_list(block, cell, thread, rivals & ~bit(WRITE)))
     fail_race(thread, block, offset, stamp, *rival);
   if (!holds_value(cell, stamp.site)) {
-    if (!suspected && !buffer_at(stamp.site).special)
+    if (!suspected && !launch.allows_unwritten && !buffer_at(stamp.site).special)
       suspect({int(stamp.site),
                who(thread) + " reads " + element_at(stamp.site, offset) + ", which nothing has written",
-               "fill the buffer first, or leave out the elements that have no value"});
+               "fill the buffer first or, if the value is never used, set TEGULA_EMULATOR_ALLOW=unwritten"});
   } else if (stamp.kind == ASYNC_READ && cell.write.kind != ASYNC_WRITE && thread.knows(cell.write) &&
              !thread.has_fenced(cell.write)) {
     fail(stamp.site,
@@ -94,21 +107,39 @@ void check_read(const Thread& thread, const Block& block, const Cell& cell, u32 
   }
 }
 
-template <class Visit> void each_cell(Block& block, u32 offset, u32 bytes, Visit visit) {
-  const u32 granule = launch.program->granule;
-  Cell* cell = &block.cells[offset >> __builtin_ctz(granule)];
-  for (const u32 end = offset + bytes; offset < end; offset += granule) visit(*cell++, offset);
+// Gives each piece of a chunk its own copy of the chunk's history.
+void split(Block& block, Cell& chunk, Cell* pieces, u32 count) {
+  for (Cell* piece = pieces; piece < pieces + count; ++piece) {
+    *piece = chunk;
+    piece->later = 0;
+    for (u32 link = chunk.later, last = 0; link; link = block.links[link].next) {
+      const u32 copy = new_link(block, block.links[link].stamp, 0);
+      (last ? block.links[last].next : piece->later) = copy;
+      last = copy;
+    }
+  }
+  while (chunk.later) unlink(block, chunk, chunk.later);
+  chunk.split = true;
+}
+
+// Visits the cells of an access within one chunk. Most accesses are whole chunks, which take one cell until a
+// narrower access splits it, and again once one write has replaced all its pieces.
+template <class Visit>
+void each_cell(Block& block, u32 offset, u32 bytes, Visit visit) {
+  Cell& chunk = block.chunks[offset / CHUNK];
+  if (bytes == CHUNK && !chunk.split) return visit(chunk, offset);
+  const u32 granule = launch.program->granule, shift = __builtin_ctz(granule), count = CHUNK >> shift;
+  Cell* pieces = &block.pieces[offset / CHUNK * count];
+  if (!chunk.split) split(block, chunk, pieces, count);
+  for (u32 at = offset; at < offset + bytes; at += granule) visit(pieces[at % CHUNK >> shift], at);
+  const auto alike = [&](const Cell& piece) { return !piece.later && piece.write == pieces->write; };
+  if (bytes == CHUNK && std::all_of(pieces, pieces + count, alike)) chunk = *pieces;
 }
 
 // A read, or an atomic update.
 void note_read(const Thread& thread, Block& block, u32 offset, u32 bytes, Stamp stamp) {
-  const u32 rivals = rivals_of(stamp.kind);
-  Stamp cleared{};
   each_cell(block, offset, bytes, [&](Cell& cell, u32 at) {
-    if (!(cell.write == cleared) || cleared.kind == NOTHING || cell.kinds & rivals) {
-      check_read(thread, block, cell, at, stamp);
-      cleared = cell.kinds & rivals ? Stamp{} : cell.write;
-    }
+    check_read(thread, block, cell, at, stamp);
     append(block, cell, thread, stamp);
   });
 }
@@ -125,7 +156,7 @@ void note_write(const Thread& thread, Block& block, u32 offset, u32 bytes, Stamp
     }
     if (rival) fail_race(thread, block, at, stamp, *rival);
     while (cell.later) unlink(block, cell, cell.later);
-    cell = {stamp, 0, 0, 0, 0};
+    cell = {stamp, 0, 0, 0, 0, false};
   });
 }
 

@@ -10,10 +10,10 @@ struct TensorMap {
 
 namespace {
 
-constexpr u32 CHUNK = 16;
-
 // The swizzles exchange 16-byte chunks within rows of 32, 64 or 128 bytes, by bits 7 and up of the address.
-u32 swizzled(u32 address, u32 swizzle) { return swizzle ? address ^ ((address >> 7) & (swizzle / CHUNK - 1)) << 4 : address; }
+u32 swizzled(u32 address, u32 swizzle) {
+  return swizzle ? address ^ ((address >> 7) & (swizzle / CHUNK - 1)) << 4 : address;
+}
 
 class Transfer {
  public:
@@ -22,8 +22,9 @@ class Transfer {
     if (u32(rank) != map_.rank)
       fail(shared.site, text("a bulk copy gives %d coordinates for a tensor of rank %u", rank, map_.rank));
     if (i64(corner[0]) * map_.element_bytes % CHUNK)
-      fail(shared.site, text("misaligned access: a bulk copy by %s starts at column %d, which is no multiple of 16 bytes",
-                             who(*current).c_str(), corner[0]));
+      fail(shared.site,
+           text("misaligned access: a bulk copy by %s starts at column %d, which is no multiple of 16 bytes",
+                who(*current).c_str(), corner[0]));
     bytes = map_.element_bytes;
     for (u32 axis = 0; axis < map_.rank; ++axis) bytes *= map_.box[axis];
     offset_ = shared_offset(resolve(shared, bytes, 128, verb));
@@ -33,7 +34,8 @@ class Transfer {
   u32 bytes;
 
   // Calls `visit(shared offset, global address, bytes inside the tensor)` for each 16 bytes of the box.
-  template <class Visit> void each_chunk(Visit visit) const {
+  template <class Visit>
+  void each_chunk(Visit visit) const {
     const u32 row_bytes = map_.box[0] * map_.element_bytes;
     const i64 start = i64(corner_[0]) * map_.element_bytes, width = map_.shape[0] * map_.element_bytes;
     for (u32 row = 0; row < bytes / row_bytes; ++row) {
@@ -57,9 +59,9 @@ class Transfer {
  private:
   void check(u64 address, u32 count) const {
     if (address < tensor_.first || address + count > tensor_.end)
-      fail(tg_now.site, text("out of bounds: a bulk copy by %s reaches byte %lld of global buffer `%s`, which has %llu",
-                             who(*current).c_str(), i64(address - tensor_.first), tensor_.name,
-                             tensor_.end - tensor_.first));
+      fail(tg_now.site,
+           text("out of bounds: a bulk copy by %s reaches byte %lld of global buffer `%s`, which has %llu",
+                who(*current).c_str(), i64(address - tensor_.first), tensor_.name, tensor_.end - tensor_.first));
   }
 
   const TensorMap& map_;
@@ -112,7 +114,8 @@ void tg_model_tma_store(int rank, const tg_tensor_map* map, tg_place from, int c
   if (tracking) {
     if (thread.stores.agent < 0) thread.stores.agent = block.cluster->agents++;
     thread.last_store = {thread.store_groups.open(), u64(thread.stores.agent), u64(from.site), ASYNC_READ};
-    transfer.each_chunk([&](u32 offset, u8*, u32 valid) { note_read(thread, block, offset, valid, thread.last_store); });
+    transfer.each_chunk(
+        [&](u32 offset, u8*, u32 valid) { note_read(thread, block, offset, valid, thread.last_store); });
   }
   transfer.each_chunk([&](u32 offset, u8* target, u32 valid) {
     if (valid) memcpy(target, block.shared + offset, valid);

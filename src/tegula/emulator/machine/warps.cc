@@ -19,9 +19,13 @@ void try_collective(Warp& warp, const Thread& thread) {
 void converge(u32 lanes, const char* what, Collective collective, void* operands) {
   Thread& thread = *current;
   if (!(lanes >> thread.lane() & 1))
-    fail(tg_now.site, text("%s is not in the mask 0x%08x that it passes to a warp operation", who(thread).c_str(), lanes));
-  thread.partners = lanes, thread.collective = collective, thread.operands = operands;
-  thread.site = tg_now.site, thread.state = Thread::WAITING;
+    fail(tg_now.site,
+         text("%s is not in the mask 0x%08x that it passes to a warp operation", who(thread).c_str(), lanes));
+  thread.partners = lanes;
+  thread.collective = collective;
+  thread.operands = operands;
+  thread.site = tg_now.site;
+  thread.state = Thread::WAITING;
   thread.warp().waiting |= 1u << thread.lane();
   try_collective(thread.warp(), thread);
   wait_for(what);
@@ -34,7 +38,9 @@ void leave_warp(Thread& thread) {
     if (warp.waiting >> lane & 1) try_collective(warp, warp.lanes[lane]);
 }
 
-void wake_lanes(Warp& warp, u32 lanes) { EACH_LANE(lane, lanes) wake(warp.lanes[lane]); }
+void wake_lanes(Warp& warp, u32 lanes) {
+  EACH_LANE(lane, lanes) wake(warp.lanes[lane]);
+}
 
 // Lets each of some lanes see what the others have done.
 void synchronize(Warp& warp, u32 lanes) {
@@ -51,7 +57,8 @@ void synchronize(Warp& warp, u32 lanes) {
 void require_whole_warp(Warp& warp, u32 lanes) {
   const Thread& first = warp.lanes[__builtin_ctz(lanes)];
   if (lanes != ALL_LANES)
-    fail(first.site, text("%s runs an instruction for a whole warp with only the lanes 0x%08x", who(first).c_str(), lanes));
+    fail(first.site,
+         text("%s runs an instruction for a whole warp with only the lanes 0x%08x", who(first).c_str(), lanes));
   EACH_LANE(lane, lanes)
     if (warp.lanes[lane].site != first.site)
       fail(first.site, text("%s runs an instruction for a whole warp here, while thread %u runs another at @%d@",
@@ -100,11 +107,14 @@ u32 source_lane(char mode, u32 lane, u32 operand, u32 width) {
 
 }  // namespace
 
-void tg_model_sync_warp(unsigned lanes) { converge(lanes, "other lanes to reach a warp barrier", synchronize, nullptr); }
+void tg_model_sync_warp(unsigned lanes) {
+  converge(lanes, "other lanes to reach a warp barrier", synchronize, nullptr);
+}
 
 void tg_model_shuffle(const char* mode, unsigned lanes, void* value, int bytes, int lane, int width) {
   if (width < 1 || width > 32 || width & (width - 1))
-    fail(tg_now.site, text("%s shuffles with width %d, which is no power of two up to 32", who(*current).c_str(), width));
+    fail(tg_now.site,
+         text("%s shuffles with width %d, which is no power of two up to 32", who(*current).c_str(), width));
   Exchange own{0, source_lane(mode[0], current->lane(), lane & 31, width), 0};
   memcpy(&own.given, value, bytes);
   converge(lanes, "other lanes to reach a shuffle", shuffle, &own);
@@ -136,7 +146,9 @@ unsigned tg_model_active_mask() {
   Thread& thread = *current;
   Warp& warp = thread.warp();
   u32 active = 0;
-  thread.operands = &active, thread.awaits = asking, thread.site = tg_now.site;
+  thread.operands = &active;
+  thread.awaits = asking;
+  thread.site = tg_now.site;
   while (!active) {
     u32 running = 0, here = 0;
     EACH_LANE(lane, warp.live) {
@@ -145,7 +157,11 @@ unsigned tg_model_active_mask() {
       else if (other.site == thread.site) here |= 1u << lane;
     }
     if (running) yield();
-    else EACH_LANE(lane, here) warp.operands<u32>(lane) = here, warp.lanes[lane].awaits = nullptr;
+    else
+      EACH_LANE(lane, here) {
+        warp.operands<u32>(lane) = here;
+        warp.lanes[lane].awaits = nullptr;
+      }
   }
   return active;
 }

@@ -16,11 +16,15 @@ u64 key_of(const Thread& thread, u32 address) { return u64(thread.index / 128) <
 class Operand {
  public:
   Operand(u64 descriptor, bool transposed)
-      : start_(field(descriptor, 0)), leading_(field(descriptor, 16)), stride_(field(descriptor, 32)),
-        swizzle_(descriptor >> 62 ? 256 >> (descriptor >> 62) : 0), transposed_(transposed) {}
+      : start_(field(descriptor, 0)),
+        leading_(field(descriptor, 16)),
+        stride_(field(descriptor, 32)),
+        swizzle_(descriptor >> 62 ? 256 >> (descriptor >> 62) : 0),
+        transposed_(transposed) {}
 
   // Calls `visit(shared offset, row, k)` for each 16 bytes of some rows (of M or N), with its first element's place.
-  template <class Visit> void each_chunk(u32 first, u32 rows, u32 element_bytes, Visit visit) const {
+  template <class Visit>
+  void each_chunk(u32 first, u32 rows, u32 element_bytes, Visit visit) const {
     const u32 packed = CHUNK / element_bytes, depth = DEPTH_BYTES / element_bytes;
     for (u32 row = first; row < first + rows; row += transposed_ ? packed : 1)
       for (u32 k = 0; k < depth; k += transposed_ ? 1 : packed) {
@@ -30,7 +34,8 @@ class Operand {
   }
 
   // Calls `put(row, k, value)` for each element of those rows.
-  template <class Put> void read(const Block& block, u32 first, u32 rows, const Type& type, Put put) const {
+  template <class Put>
+  void read(const Block& block, u32 first, u32 rows, const Type& type, Put put) const {
     each_chunk(first, rows, type.bytes, [&](u32 offset, u32 row, u32 k) {
       for (u32 at = 0; at < CHUNK; at += type.bytes, ++(transposed_ ? row : k))
         put(row, k, type.decode(block.shared + offset + at));
@@ -89,7 +94,8 @@ void check_operands(Warp* warps, Warpgroup& group, const Product& product) {
   for (u32 w = 0; w < 4; ++w) {
     const Thread& thread = warps[w].lanes[0];
     if (!product.a_registers) a.check(thread, 16 * w, 16, type_named(product.a_type), stamp);
-    if (w == 0 || thread.others != leader.others) b.check(thread, 0, product.columns, type_named(product.b_type), stamp);
+    if (w == 0 || thread.others != leader.others)
+      b.check(thread, 0, product.columns, type_named(product.b_type), stamp);
   }
 }
 
@@ -97,15 +103,18 @@ void compute(Warp* warps, const Product& product) {
   const Block& block = *warps[0].lanes[0].block;
   const Type &d_type = type_named(product.d_type), &a_type = type_named(product.a_type);
   static float b[MOST_DEPTH][MOST_COLUMNS + 8];
-  Operand(product.b, product.transposed_b).read(block, 0, product.columns, type_named(product.b_type),
-                                                [](u32 column, u32 k, float value) { b[k][column] = value; });
+  Operand(product.b, product.transposed_b)
+      .read(block, 0, product.columns, type_named(product.b_type),
+            [](u32 column, u32 k, float value) { b[k][column] = value; });
   for (u32 w = 0; w < 4; ++w) {
     Rows a;
     if (product.a_registers)
-      for (u32 lane = 0; lane < 32; ++lane) gather_rows(a, lane, warps[w].operands<Product>(lane).a_registers, 4, a_type);
+      for (u32 lane = 0; lane < 32; ++lane)
+        gather_rows(a, lane, warps[w].operands<Product>(lane).a_registers, 4, a_type);
     else
-      Operand(product.a, product.transposed_a).read(block, 16 * w, 16, a_type,
-                                                    [&](u32 row, u32 k, float value) { a[row % 16][k] = value; });
+      Operand(product.a, product.transposed_a).read(block, 16 * w, 16, a_type, [&](u32 row, u32 k, float value) {
+        a[row % 16][k] = value;
+      });
     for (u32 column = 0; column < product.columns; column += 8) {
       Eight sums[16];
       multiply(sums, a, b[0] + column, MOST_COLUMNS + 8, DEPTH_BYTES / a_type.bytes);
@@ -127,9 +136,11 @@ void issue_as_warp(Warp& warp, u32 lanes) {
   const Product& product = warps[0].operands<Product>(0);
   for (const Thread* thread = threads; thread < threads + 128; ++thread) {
     const Product& own = *static_cast<const Product*>(thread->operands);
-    if (thread->site != threads->site || own.a != product.a || own.b != product.b || own.accumulate != product.accumulate)
-      fail(threads->site, text("%s issues a warpgroup product here, and thread %u another one at @%d@",
-                               who(*threads).c_str(), thread->index, thread->site),
+    if (thread->site != threads->site || own.a != product.a || own.b != product.b ||
+        own.accumulate != product.accumulate)
+      fail(threads->site,
+           text("%s issues a warpgroup product here, and thread %u another one at @%d@", who(*threads).c_str(),
+                thread->index, thread->site),
            "all 128 threads of a warpgroup must issue the same product, with the same descriptors");
   }
   if (tracking) check_operands(warps, group, product);
@@ -149,14 +160,21 @@ u8* lend_registers(tg_place place, u32 bytes, bool written) {
   const char* hint = "call wgmma_fence between the two";
   for (const Registers& touched : thread.touched)
     if ((written || touched.written) && overlap(touched, first, bytes))
-      fail(place.site, text("missing fence: %s issues a product on `%s`, whose registers it accessed at @%d@",
-                            who(thread).c_str(), buffer_at(place.site).name, touched.site), hint);
+      fail(place.site,
+           text("missing fence: %s issues a product on `%s`, whose registers it accessed at @%d@", who(thread).c_str(),
+                buffer_at(place.site).name, touched.site),
+           hint);
   if (!thread.has_product_fence)
-    fail(place.site, text("missing fence: %s issues its first product, on `%s`, with no fence before it",
-                          who(thread).c_str(), buffer_at(place.site).name), "call wgmma_fence first");
+    fail(place.site,
+         text("missing fence: %s issues its first product, on `%s`, with no fence before it", who(thread).c_str(),
+              buffer_at(place.site).name),
+         "call wgmma_fence first");
   const Registers lent{first, first + bytes, place.site, written, thread.product_groups.open()};
   for (Registers& busy : thread.in_flight)
-    if (busy.first == lent.first && busy.end == lent.end) return busy = lent, first;
+    if (busy.first == lent.first && busy.end == lent.end) {
+      busy = lent;
+      return first;
+    }
   thread.in_flight.push_back(lent);
   return first;
 }
@@ -165,12 +183,14 @@ void touch_registers(const u8* first, u32 bytes, int site, bool writes) {
   Thread& thread = *current;
   for (const Registers& busy : thread.in_flight)
     if ((writes || busy.written) && overlap(busy, first, bytes))
-      fail(site, text("race on the registers of `%s`: %s %s them while the product issued at @%d@ may still be running",
-                      buffer_at(site).name, who(thread).c_str(), writes ? "writes" : "reads", busy.site),
+      fail(site,
+           text("race on the registers of `%s`: %s %s them while the product issued at @%d@ may still be running",
+                buffer_at(site).name, who(thread).c_str(), writes ? "writes" : "reads", busy.site),
            "commit the product and wait for it first");
   for (Registers& touched : thread.touched)
     if (touched.site == site) {
-      touched.first = std::min(touched.first, first), touched.end = std::max(touched.end, first + bytes);
+      touched.first = std::min(touched.first, first);
+      touched.end = std::max(touched.end, first + bytes);
       return;
     }
   thread.touched.push_back({first, first + bytes, site, writes, 0});
@@ -198,7 +218,10 @@ unsigned long long tg_model_wgmma_descriptor(unsigned leading, unsigned stride, 
   return (address & 0x3ffff) >> 4 | u64(leading >> 4) << 16 | u64(stride >> 4) << 32 | mode << 62;
 }
 
-void tg_model_wgmma_fence() { current->has_product_fence = true, current->touched.clear(); }
+void tg_model_wgmma_fence() {
+  current->has_product_fence = true;
+  current->touched.clear();
+}
 
 void tg_model_wgmma_commit() { ++current->product_groups.committed; }
 
@@ -207,7 +230,8 @@ void tg_model_wgmma_wait(int pending) {
   Thread& thread = *current;
   const u32 finished = thread.product_groups.wait(pending);
   const auto done = [&](const Registers& busy) { return busy.group <= finished; };
-  thread.in_flight.erase(std::remove_if(thread.in_flight.begin(), thread.in_flight.end(), done), thread.in_flight.end());
+  thread.in_flight.erase(std::remove_if(thread.in_flight.begin(), thread.in_flight.end(), done),
+                         thread.in_flight.end());
   thread.block->groups[thread.index / 128].products.tell(thread, finished);
 }
 
