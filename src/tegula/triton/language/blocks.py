@@ -124,6 +124,13 @@ def _reduction(op: ir.AtomicOp) -> Callable[[tensor_descriptor, Any, Any], None]
     return update
 
 
+@dataclass(frozen=True)
+class tensor_descriptor_type:
+    """The type of a descriptor."""
+
+    block_type: types.block_type
+
+
 @dataclass(frozen=True, eq=False)
 class tensor_descriptor(_Tiled):
     """A strided tensor that is read and written in whole blocks. Reads outside it give padding; writes are dropped."""
@@ -133,6 +140,10 @@ class tensor_descriptor(_Tiled):
     @property
     def dtype(self) -> types.dtype:
         return self.element
+
+    @property
+    def type(self) -> tensor_descriptor_type:
+        return tensor_descriptor_type(self.block_type)
 
     def _block(self, offsets: Any) -> tuple[tensor, tensor]:
         indices = self._indices(_scalars("offsets", offsets, types.int32, len(self.shape)))
