@@ -24,8 +24,8 @@ def run(kernel, device, *args, **options):
     return args[-1].cpu(), " | ".join(remark.text for remark in remarks if not remark.missed)
 
 
-def chain(causal=False, feedback=False):
-    """Two chained products with arithmetic in between, over a number of trips that is known only at launch."""
+def chain(causal=False, feedback=False, fixed_trips=None):
+    """Two chained products with arithmetic in between, over a number of trips that may be known only at launch."""
     rows, keys = T.dynamic("rows"), T.dynamic("keys")
 
     @T.prim_func
@@ -43,7 +43,7 @@ def chain(causal=False, feedback=False):
             weights = T.alloc_fragment((TILE, TILE), "float16")
             T.copy(q[block * TILE, 0], q_tile)
             T.fill(total, 1)
-            for step in T.Pipelined(T.min(trips, block + 1) if causal else trips, num_stages=2):
+            for step in T.Pipelined(T.min(trips, block + 1) if causal else fixed_trips or trips, num_stages=2):
                 T.copy(k[step * TILE, 0], k_tile)
                 for i, j in T.Parallel(TILE, TILE):
                     scores[i, j] = T.min(total[i, j], 1) if feedback else 0
@@ -62,9 +62,11 @@ def chain(causal=False, feedback=False):
     return kernel
 
 
-def check_chain(device, trips, causal=False, feedback=False, **options):
+def check_chain(device, trips, causal=False, feedback=False, fixed=False, **options):
     q, k, v = whole(11 * TILE - 5, TILE), whole(7 * TILE, TILE, seed=1), whole(7 * TILE, TILE, seed=2)
-    got, choices = run(chain(causal, feedback), device, trips, q, k, v, torch.zeros(q.shape), **options)
+    got, choices = run(
+        chain(causal, feedback, trips if fixed else None), device, trips, q, k, v, torch.zeros(q.shape), **options
+    )
     want, row = torch.ones(q.shape), torch.arange(len(q))[:, None]
     for step in range(trips):
         keys = slice(step * TILE, (step + 1) * TILE)
@@ -90,6 +92,11 @@ def test_a_chain_is_rotated_and_persistent_at_any_trip_count(device, trips, caus
 )
 def test_each_step_can_be_turned_off(device, switch, word):
     assert word not in check_chain(device, 5, causal=True, **{switch: False})
+
+
+@pytest.mark.parametrize(("trips", "persist"), [(2, True), (4, True), (4, False)])
+def test_a_chain_with_a_constant_trip_count(device, trips, persist):
+    assert "rotated" in check_chain(device, trips, fixed=True, persist=persist)
 
 
 def test_a_first_product_that_needs_the_last_is_not_rotated(device):

@@ -39,4 +39,5 @@ def with_new_bindings(block: ir.Block) -> ir.Block:
                 fields[name] = tuple(new.get(var, var) for var in old) if isinstance(old, tuple) else new.get(old, old)
         return replace(stmt, **fields) if fields else stmt
 
-    return tuple(map(rebound, substitute_everywhere(block, new))) if new else block
+    # An inner block may bind one of them again, and is then renamed along with its uses.
+    return ir.transform(substitute_everywhere(block, new), rebound) if new else block

@@ -88,7 +88,7 @@ def _rotated(loop: ir.For, parts: _Parts) -> ir.Block:
     restore = (ir.Let(earlier[var], cell[()], loc=loop.loc) for var, cell in saved.items())
     tail = (*restore, *ir.substitute_in(parts.tail, earlier))
 
-    with b.when(loop.start < loop.stop):
+    with b.if_(loop.start < loop.stop):
         b.emit(ir.Let(loop.var, loop.start), *parts.head, *parts.middle, *save)
     b.emit(replace(loop, start=loop.start + loop.step, body=(*parts.head, *tail, *parts.middle, *save)))
     with b.if_(loop.start < loop.stop):
