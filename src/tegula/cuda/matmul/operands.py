@@ -112,7 +112,10 @@ def _mirror_fragments(body: ir.Block) -> ir.Block:
             if as_a or as_b or streams:
                 twin = twins[fragment] = _shared_twin(fragment, fragment.extents, _arrives_transposed(writer))
                 rewritten[writer] = [_load_into(writer, twin), ir.Copy(twin, fragment.region, loc=writer.loc)]
-        elif as_b or any(len(around) > len(loops) or not is_plain_fragment(a) for a, around in as_a):
+            continue
+        # An A that outlives a loop would hold its registers throughout. Copied from shared memory, it is meant to.
+        by_choice = isinstance(writer, ir.Copy) and writer.source.buffer.scope is ir.Scope.SHARED
+        if as_b or any((len(around) > len(loops) and not by_choice) or not is_plain_fragment(a) for a, around in as_a):
             # Only 16-bit operands can be transposed on their way to the tensor cores; the others want K innermost.
             k_first = runs_along_rows(as_b[0]) if as_b else not runs_along_rows(as_a[0][0])
             twin = twins[fragment] = _shared_twin(fragment, fragment.extents, k_first and fragment.dtype.bits != 16)
