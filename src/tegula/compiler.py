@@ -6,7 +6,8 @@ Back ends are imported where they are used, since a process that finds its kerne
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeVar
@@ -102,6 +103,43 @@ class Variant:
         return all((witness is None or witness.satisfies(guard)) == answer for guard, answer in self.guards.items())
 
 
+@dataclass(frozen=True, eq=False)
+class Translation:
+    """A kernel at each step of its way to source text."""
+
+    written: ir.Kernel
+    planned: ir.Kernel
+    """Its tile ops after the passes and, for a GPU, with their layouts, schedule, memory plan and barriers."""
+    lowered: ir.Kernel
+    gpu: Gpu | None
+    """None for the CPU back end."""
+    context: Context
+
+    @cached_property
+    def source(self) -> str:
+        """CUDA C++, or C for the CPU."""
+        if self.gpu is None:
+            from tegula import cpu
+
+            return cpu.source(self.lowered)
+        from tegula.codegen.cuda import cuda_source
+
+        return cuda_source(self.lowered)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """For NVRTC."""
+        return _nvrtc_flags(self.lowered, self.gpu, self.context.options) if self.gpu else ()
+
+    def assemble(self, source: str | None = None, flags: tuple[str, ...] = ()) -> nvrtc.Output:
+        """Run NVRTC on the source or on an annotated copy of it, and remark on what ptxas warns of."""
+        assert self.gpu is not None
+        with _blaming(self.lowered):
+            output = nvrtc.compile_cuda(source or self.source, self.gpu.arch, self.flags + flags)
+        _remark_on_usage(output.usage, self.lowered.loc, self.context)
+        return output
+
+
 def host_vars(program: ir.Program) -> list[ir.Var]:
     """Every variable that a launch binds, in an order that is the same in every process."""
     found = {ir.MULTIPROCESSORS: None}
@@ -115,14 +153,24 @@ def host_vars(program: ir.Program) -> list[ir.Var]:
 def compile_program(program: ir.Program, target: Target, options: Options, witness: Witness | None = None) -> Variant:
     """Compile for one launch or, without a witness, for the launches that allow every fast path."""
     contexts = _contexts(program, options, witness)
-    kernels = _for_the_user(lambda: tuple(_compile(kernel, target, context) for kernel, context in contexts))
+    kernels = _for_the_user(
+        lambda: tuple(_compile(_translate(kernel, target, context), target) for kernel, context in contexts)
+    )
     return Variant({guard: answer for _, context in contexts for guard, answer in context.guards.items()}, kernels)
 
 
 def source(program: ir.Program, target: str, options: Options | None = None) -> str:
     """The program as CUDA C++, or as C for the target "cpu". This needs no compiler and no GPU."""
-    contexts, where = _contexts(program, options or Options(), None), Target.parse(target)
-    return _for_the_user(lambda: "\n".join(_print(*_lower(kernel, where, context)) for kernel, context in contexts))
+    kernels = translate(program, Target.parse(target), options or Options())
+    return _for_the_user(lambda: "\n".join(kernel.source for kernel in kernels))
+
+
+def translate(
+    program: ir.Program, target: Target, options: Options, witness: Witness | None = None
+) -> list[Translation]:
+    """The steps of `compile_program` that need no other compiler, with what each of them made."""
+    contexts = _contexts(program, options, witness)
+    return _for_the_user(lambda: [_translate(kernel, target, context) for kernel, context in contexts])
 
 
 def _contexts(program: ir.Program, options: Options, witness: Witness | None) -> list[tuple[ir.Kernel, Context]]:
@@ -142,8 +190,7 @@ def _for_the_user(work: Callable[[], _T]) -> _T:
         raise error.with_traceback(None) from error.__cause__
 
 
-def _lower(kernel: ir.Kernel, target: Target, context: Context) -> tuple[ir.Kernel, Gpu | None]:
-    """The kernel at thread level, and the GPU that it is for, if any."""
+def _translate(written: ir.Kernel, target: Target, context: Context) -> Translation:
     from tegula import passes
     from tegula.ir.verify import verify
 
@@ -152,35 +199,25 @@ def _lower(kernel: ir.Kernel, target: Target, context: Context) -> tuple[ir.Kern
             verify(kernel)
         return kernel
 
-    kernel = passes.optimize(checked(kernel), context, all_regions=target.kind == "cpu")
+    kernel = passes.optimize(checked(written), context, all_regions=target.kind == "cpu")
     if target.kind == "cpu":
         from tegula import cpu
 
         if not cpu.needs_threads(kernel):
-            return checked(cpu.lower(kernel, host.host_cpu(), context)), None
+            return Translation(written, kernel, checked(cpu.lower(kernel, host.host_cpu(), context)), None, context)
         context.remark("the kernel has thread-level code, so it runs on the GPU emulator", kernel.loc, missed=True)
     from tegula import cuda
 
     gpu = target.gpu or SM_90
-    return checked(cuda.lower(kernel, gpu, context)), gpu
+    kernel = cuda.plan(kernel, gpu, context)
+    return Translation(written, kernel, checked(cuda.finish(kernel, gpu, context)), gpu, context)
 
 
-def _print(kernel: ir.Kernel, gpu: Gpu | None) -> str:
-    if gpu is None:
-        from tegula import cpu
-
-        return cpu.source(kernel)
-    from tegula.codegen.cuda import cuda_source
-
-    return cuda_source(kernel)
-
-
-def _compile(kernel: ir.Kernel, target: Target, context: Context) -> CompiledKernel:
-    kernel, gpu = _lower(kernel, target, context)
-    text, symbol, assembled = _print(kernel, gpu), "", None
-    flags = _nvrtc_flags(kernel, gpu, context.options) if gpu else ()
+def _compile(translation: Translation, target: Target) -> CompiledKernel:
+    kernel, gpu, context = translation.lowered, translation.gpu, translation.context
+    text, symbol, assembled = translation.source, "", None
     runs_on: Kind
-    try:
+    with _blaming(kernel):
         if gpu is None:
             from tegula import cpu
 
@@ -188,15 +225,12 @@ def _compile(kernel: ir.Kernel, target: Target, context: Context) -> CompiledKer
         elif target.kind == "cuda":
             from tegula.codegen import cuda
 
-            assembled = nvrtc.compile_cuda(text, gpu.arch, flags)
+            assembled = translation.assemble()
             runs_on, binary, symbol = "cuda", assembled.cubin, cuda.symbol(kernel)
-            _remark_on_usage(assembled.usage, kernel.loc, context)
         else:
             from tegula import emulator
 
             runs_on, binary = "emulator", emulator.build(kernel, checked=target.kind == "emulator")
-    except host.BuildFailure as failure:
-        raise _rejection(kernel, failure.log) from None
     return CompiledKernel(
         name=kernel.name,
         runs_on=runs_on,
@@ -212,7 +246,7 @@ def _compile(kernel: ir.Kernel, target: Target, context: Context) -> CompiledKer
         arguments=tuple(ir.launch_vars(kernel)),
         remarks=tuple(context.remarks),
         arch=gpu.arch if gpu else "",
-        flags=flags,
+        flags=translation.flags,
         assembled=assembled,
     )
 
@@ -235,6 +269,14 @@ def _remark_on_usage(usage: nvrtc.Usage, loc: Loc, context: Context) -> None:
         context.remark(f"ptxas serialized the wgmma instructions {usage.serialized_wgmma}", loc, missed=True)
     if usage.ignored_setmaxnreg:
         context.remark(f"ptxas ignored setmaxnreg: {usage.ignored_setmaxnreg}", loc, missed=True)
+
+
+@contextmanager
+def _blaming(kernel: ir.Kernel) -> Iterator[None]:
+    try:
+        yield
+    except host.BuildFailure as failure:
+        raise _rejection(kernel, failure.log) from None
 
 
 def _rejection(kernel: ir.Kernel, log: str) -> Exception:

@@ -16,6 +16,7 @@ from tegula import TegulaError, __version__
 COMMANDS = {
     "run": "run a TileLang or Triton program on Tegula",
     "compile": "write a kernel's CUDA or C source, with no GPU",
+    "explain": "say what the compiler chose for each kernel of a script, and which fast paths it missed",
     "tune": "tune a program's kernels ahead of time; list, export or import the results",
     "policies": "check the tile policies of the primitives against a device",
     "doctor": "say which tools and devices were found, and what to install",

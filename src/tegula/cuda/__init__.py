@@ -19,17 +19,26 @@ from tegula.passes.context import Context
 from tegula.passes.hoist import hoist_divisions
 from tegula.targets import Gpu
 
-__all__ = ["lower"]
+__all__ = ["finish", "lower", "plan"]
 
 
 def lower(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """Schedule, lay out and lower a kernel that has been through `tegula.passes.optimize`."""
+    return finish(plan(kernel, gpu, context), gpu, context)
+
+
+def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
+    """The kernel with every decision made, and still in tile ops."""
     kernel = scope_threads(kernel)
     kernel = clean(place_operands(kernel))
     kernel = choose_instructions(kernel, gpu, context)  # anchors the layouts
     kernel = infer_layouts(kernel, context)  # before scheduling, which must see its conversions and registers
     kernel = _first_that_fits(kernel, gpu, context)
-    kernel = place_barriers(kernel, context)  # after the memory plan, since buffers share bytes
+    return place_barriers(kernel, context)  # after the memory plan, since buffers share bytes
+
+
+def finish(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
+    """What each thread of a planned kernel does."""
     return hoist_divisions(to_threads(kernel, gpu, context))
 
 

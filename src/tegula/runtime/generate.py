@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeGuard
 
 from tegula import compiler, ir
@@ -64,6 +64,7 @@ def generate(
     return script.finish(program.name)
 
 
+@lru_cache(maxsize=32)
 def generate_witness(program: ir.Program, form: Form) -> Callable[..., Witness]:
     """A function that only checks and binds the arguments of a form that is not direct."""
     script = Script(compiler.host_vars(program))
@@ -71,6 +72,7 @@ def generate_witness(program: ir.Program, form: Form) -> Callable[..., Witness]:
     return script.finish(program.name)
 
 
+@lru_cache(maxsize=32)
 def generate_results(program: ir.Program, form: Form) -> Run:
     """A function that checks the arguments of a form that is not direct, and returns results that hold no values."""
     script = Script(compiler.host_vars(program))

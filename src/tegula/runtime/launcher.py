@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from tegula import compiler, ir
 from tegula.compiler import CompiledKernel, Target, Variant
 from tegula.errors import ArgumentError, InternalError
 from tegula.passes.context import Options, Witness
-from tegula.runtime import placement, streams, tracing
+from tegula.runtime import placement, streams, tracing, watching
 from tegula.runtime.arrays import Array, Pointer, Reservations, adapt, default_library, is_torch, packing
 from tegula.runtime.binding import is_bare, refusal
 from tegula.runtime.generate import Form, Run, generate, generate_results, generate_witness
@@ -34,6 +35,7 @@ class Launcher:
         self.run = self._dispatch
         self._functions: dict[Form, Run] = {}
         self._variants: dict[Target, Variants] = {}
+        watching.enrol(self)
 
     def __call__(self, *args: Any) -> Any:
         """Launch, and return the program's results: None, one tensor, or a list of them."""
@@ -47,14 +49,20 @@ class Launcher:
         if not args:
             return list(self._variants_for(placement.choose(self.target, [], running=False).target).find(None).kernels)
         form, adapted = self._inspect(args, running=False)
-        witness = generate_witness(self.program, form)(*adapted, Reservations(), 0)
-        return list(self._variants_for(form.place.target).find(witness).kernels)
+        return list(self._variants_for(form.place.target).find(self._witness(form, adapted)).kernels)
 
     def written(self) -> list[int]:
         """The places of the parameters that the kernels may write to."""
         return [
             n for n, param in enumerate(self.program.params) if isinstance(param, ir.Buffer) and self._writes(param)
         ]
+
+    def reset(self) -> None:
+        """Send the next call down the general path."""
+        self.run = self._dispatch
+
+    def _witness(self, form: Form, adapted: Sequence[Any]) -> Witness:
+        return generate_witness(self.program, form)(*adapted, Reservations(), 0)
 
     def _variants_for(self, target: Target) -> Variants:
         if target not in self._variants:
@@ -65,6 +73,11 @@ class Launcher:
         """The general path, for the first call of each form and for all but PyTorch's own tensors."""
         running = not tracing.active()
         form, adapted = self._inspect(args, running)
+        if running and (watcher := watching.current()):
+            form = replace(form, direct=False)
+            witness = self._witness(form, adapted)
+            place = watcher(watching.Launch(self.program, self.options, form.place, witness, adapted))
+            form, running = replace(form, place=place or form.place), place is not None
         run = (
             (self._functions.get(form) or self._generate(form, ())) if running else generate_results(self.program, form)
         )

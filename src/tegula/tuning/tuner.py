@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tegula.errors import KernelFault, ResourceError, TegulaError, ToolchainError
-from tegula.runtime import Place, tracing
+from tegula.runtime import Place, tracing, watching
 from tegula.toolchain import host, store
 from tegula.tuning import records, timing
 from tegula.tuning.trial import Trial
@@ -81,12 +81,15 @@ def autotune(
         raise TegulaError(f"{name} cannot be tuned while PyTorch traces it: call it once with real tensors first")
     record = records.Record(name, store.digest([source]), records.plain(key), records.device_name(place))
     persist &= place.target.kind != "emulator"
+    if place.target.kind == "emulator" and watching.current():  # the watcher may not let so large a launch run
+        check = None
     sweep = _Sweep(record, configs, describe, build, place, check, persist)
-    if place.target.kind == "emulator":
-        sweep.take_first()
-    else:
-        sweep.time_all(warmup, rep, bench)
-    return sweep.winner()
+    with watching.watched_by(None):  # trials are not the program's own launches
+        if place.target.kind == "emulator":
+            sweep.take_first()
+        else:
+            sweep.time_all(warmup, rep, bench)
+        return sweep.winner()
 
 
 class _Sweep(Generic[Config]):

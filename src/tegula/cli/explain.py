@@ -1,0 +1,166 @@
+"""Run a script, and say for each kernel that it launches what the compiler chose, and which fast paths it missed.
+
+No GPU is needed. Without one, launches run on the CPU while they are cheap; larger ones are compiled and not run.
+These options may also follow the script. Its own go after `--` if they have the same names.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import math
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from tegula import dropin
+from tegula.errors import TegulaError
+from tegula.explain import Report, standin
+from tegula.explain.terminal import as_text
+from tegula.explain.wording import counted
+from tegula.runtime import Place
+from tegula.runtime.watching import Launch, watched_by
+from tegula.targets import SM_90
+from tegula.toolchain import driver
+
+_PACKAGE = str(Path(standin.__file__).parents[1])
+
+
+class _Enough(BaseException):
+    """Ends the script, past its own handlers."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "tegula explain [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    _add_options(parser)
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="also write a page, with the generated code and pictures")
+    parser.add_argument("--target", default="cuda", help="cuda (this machine's GPU, or sm_90), cuda:sm_80, ... or cpu")
+    parser.add_argument("--kernel", metavar="NAME", default="", help="only the kernels whose names contain this")
+    parser.add_argument("--first", metavar="N", type=int, help="end the script once N kernels are explained")
+    parser.add_argument("--run-all", action="store_true", help="with no GPU, run every launch, however long it takes")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    program = _take_options(arguments)
+    try:
+        report = Report(arguments.target)
+    except ValueError as error:
+        arguments.refuse(str(error))
+    if not program:
+        arguments.refuse("name a script, or a module after -m")
+    if not arguments.module and not os.path.isfile(program[0]):
+        arguments.refuse(f"there is no script {program[0]!r}; a module goes after -m")
+    page = Path(arguments.html).absolute() if arguments.html else None
+    if page and (not page.parent.is_dir() or page.is_dir() or page.suffix == ".py"):
+        arguments.refuse(f"--html takes a file in an existing folder, and no Python file, not {arguments.html!r}")
+
+    # Under the emulator's name a script sees the GPU's properties, and nothing is timed. No launch gets there.
+    absent = report.target.kind == "cuda" and not driver.devices()
+    ambient = f"emulator:{(report.target.gpu or SM_90).arch}" if absent else "auto"
+    _enter("cpu" if report.target.kind == "cpu" else ambient)
+    stand_in = standin.StandIn(_say_left_out, math.inf if arguments.run_all else standin.BUDGET)
+
+    def watcher(launch: Launch) -> Place | None:
+        for kernel in report.add(launch) if arguments.kernel in launch.program.name else ():
+            print(f"\n{as_text(kernel)}", file=sys.__stdout__, flush=True)
+        if arguments.first is not None and len(report.kernels) >= arguments.first:
+            raise _Enough
+        return stand_in.place(launch) if launch.place.target.kind == "emulator" else launch.place
+
+    with watched_by(watcher), ExitStack() as modes:
+        if absent and importlib.util.find_spec("torch"):
+            from tegula.explain.references import Thrift
+
+            modes.enter_context(Thrift(stand_in))
+        status = _run(program, arguments.module, stand_in)
+    return _conclude(report, program[0], page, arguments.kernel) or status
+
+
+def _take_options(arguments: argparse.Namespace) -> list[str]:
+    """Move the options that follow the script into `arguments`, and give the script with its own."""
+    words: list[str] = arguments.program[arguments.program[:1] == ["--"] :]
+    cut = words.index("--") if "--" in words else len(words)
+    parser = argparse.ArgumentParser(prog="tegula explain", add_help=False, allow_abbrev=False)
+    _add_options(parser)
+    return words[:1] + parser.parse_known_args(words[1:cut], arguments)[1] + words[cut + 1 :]
+
+
+def _enter(target: str) -> None:
+    """Activate the drop-in for a target. If Python started with it active for another, start again."""
+    stale = os.environ.get("TEGULA_DROPIN") == "1" and os.environ.get("TEGULA_TARGET") != target
+    os.environ.update(dropin.environment(os.environ), TEGULA_TARGET=target)
+    if stale:
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    dropin.activate()
+
+
+def _say(message: str) -> None:
+    print(f"tegula: {message}", file=sys.stderr, flush=True)
+
+
+def _say_left_out(name: str) -> None:
+    _say(
+        f"there is no GPU, and {name} would take long on the CPU. From here on kernels are compiled but not run, and\n"
+        "  PyTorch's comparisons are skipped, so the script's results and timings mean nothing. --run-all runs them."
+    )
+
+
+def _run(program: Sequence[str], is_module: bool, stand_in: standin.StandIn) -> int:
+    sys.argv[:] = program
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
+    try:
+        if is_module:
+            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
+    except _Enough:
+        pass
+    except KeyboardInterrupt:
+        return 130
+    except (Exception, SystemExit) as error:
+        return _failure(error, stand_in.has_values)
+    return 0
+
+
+def _failure(error: BaseException, has_values: bool) -> int:
+    """Report how a script ended, and give the exit status. A check of values that were never computed is no failure."""
+    if isinstance(error, SystemExit) and not error.code:
+        return 0
+    if not has_values and isinstance(error, AssertionError | SystemExit):
+        last = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename][-1]
+        _say(f"the script stopped at its own check, {last.filename}:{last.lineno}; --run-all would get past it")
+        return 0
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return error.code
+        print(error.code, file=sys.stderr)
+        return 1
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen runpy>")):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+    return 1
+
+
+def _conclude(report: Report, title: str, page: Path | None, pattern: str) -> int:
+    sys.stdout.flush()
+    if not report.kernels:
+        _say(f"{title} launched no kernel" + f" whose name contains {pattern!r}" * bool(pattern))
+        return 1
+    if page:
+        try:
+            page.write_text(report.html(os.path.basename(title)), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise TegulaError(f"cannot write {page}: {error.strerror}") from None
+    missed = counted(sum(len(kernel.missed) for kernel in report.kernels), "missed fast path")
+    _say(f"{counted(len(report.kernels), 'kernel')}, {missed}" + f"; the page is {page}" * bool(page))
+    return 0

@@ -1,0 +1,72 @@
+"""The fast paths that a kernel missed, and what to change for each."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from tegula import ir
+from tegula.compiler import Translation
+from tegula.cuda.schedule.feeds import schedules_itself
+from tegula.errors import Loc
+from tegula.explain.listings import Instruction
+from tegula.explain.pipeline import asynchronous_lines
+from tegula.passes.context import Remark
+
+WIDEST = 16
+"""The most bytes that a thread loads or stores with one instruction."""
+_MOST_REASONS = 3
+
+
+def advice(remark: Remark) -> str:
+    """What to change, unless the remark says so itself."""
+    return next((text for pattern, text in _advice().items() if remark.missed and re.search(pattern, remark.text)), "")
+
+
+@cache
+def _advice() -> dict[str, str]:
+    return tomllib.loads(Path(__file__).with_name("advice.toml").read_text(encoding="utf-8"))
+
+
+def unpipelined_loops(translation: Translation) -> Iterator[Remark]:
+    """Loops that load the operands of a product and were not asked to do so ahead. No pass considers these."""
+    kernel = translation.planned
+    if translation.gpu is None or schedules_itself(kernel):
+        return
+    for loop in ir.walk(kernel.body):
+        if isinstance(loop, ir.For | ir.While):
+            operands = {side.buffer.root for s in loop.body if isinstance(s, ir.Matmul) for side in (s.a, s.b)}
+            loads = [effects for stmt in loop.body if not (effects := ir.effects(stmt)).writes.isdisjoint(operands)]
+            if any(buffer.scope is ir.Scope.GLOBAL for effects in loads for buffer in effects.reads):
+                yield Remark("this loop is not pipelined, so each product waits for its own loads", loop.loc, True)
+
+
+def blocking_loads(translation: Translation) -> Iterator[Remark]:
+    """Loads that were scheduled ahead, but that lowering could not give to `cp.async`."""
+    lines = asynchronous_lines(translation)
+    for stmt in ir.walk(translation.planned.body):
+        if isinstance(stmt, ir.Parallel) and stmt.asynchronous and stmt.loc not in lines:
+            yield Remark("this load does not use cp.async, so the threads wait for it", stmt.loc, True)
+
+
+def narrowed_accesses(
+    actual: Sequence[Instruction], hoped: Sequence[Instruction], failed: Sequence[str]
+) -> Iterator[Remark]:
+    """The lines whose global accesses would be wider in the variant for which every guard holds."""
+    reasons = ", ".join(failed[:_MOST_REASONS])
+    best = _widths(hoped)
+    for (loc, verb), width in _widths(actual).items():
+        if width < (possible := best.get((loc, verb), 0)):
+            yield Remark(f"this line {verb} {width} bytes at a time, not {possible}: {reasons}", loc, True)
+
+
+def _widths(instructions: Sequence[Instruction]) -> dict[tuple[Loc, str], int]:
+    widths: dict[tuple[Loc, str], int] = {}
+    for each in instructions:
+        if each.loc and each.global_bytes:
+            key = each.loc, "loads" if each.name.startswith("ld") else "stores"
+            widths[key] = max(widths.get(key, 0), each.global_bytes)
+    return widths
