@@ -128,6 +128,41 @@ def test_the_consumers_of_a_producer_still_get_their_barriers(lower, device):
     assert torch.equal(tilelang.compile(kernel, out_idx=[2])(a, b), expected)
 
 
+def test_no_barrier_comes_between_branches_that_wait_for_each_other(device):
+    @T.prim_func
+    def kernel(x: T.Tensor((64,), "int32"), y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            table = T.alloc_shared((64,), "int32")
+            mailbox = T.alloc_shared((64,), "int32")
+            filled = T.alloc_barrier(64)
+            T.copy(x, table)
+            if tx < 64:
+                T.mbarrier_wait_parity(filled, 0)
+                y[tx] = mailbox[63 - tx]
+            if tx >= 64:
+                for i in T.Parallel(64):
+                    mailbox[i] = table[(i + 1) % 64]
+                T.mbarrier_arrive(filled)
+
+    x = torch.arange(64, dtype=torch.int32, device=device)
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), x.roll(-1).flip(0))
+
+
+def test_an_update_that_all_threads_come_to_is_made_once(device):
+    @T.prim_func
+    def kernel(x: T.Tensor((5,), "int32"), y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            total = T.alloc_shared((1,), "int32")
+            total[0] = 0
+            for k in T.serial(5):
+                total[0] = total[0] + x[k]
+            y[T.get_thread_binding()] = total[0]
+
+    x = torch.arange(5, dtype=torch.int32, device=device)
+    assert tilelang.compile(kernel, out_idx=[1])(x).tolist() == [10] * 128
+
+
 def two_stages(size, overlapping):
     @T.prim_func
     def kernel(x: T.Tensor((size,), "float32"), y: T.Tensor((size,), "float32"), z: T.Tensor((size,), "float32")):

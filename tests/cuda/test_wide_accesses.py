@@ -96,6 +96,21 @@ def test_a_vectorized_loop_is_one_access(lower, device):
     assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), padded[::4] + padded[3::4])
 
 
+def test_a_vectorized_loop_inside_a_parallel_one_is_wide(lower, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((100, 8), "float16"), y: T.Tensor((100,), "float16")):
+        with T.Kernel(1, threads=64):
+            own = T.alloc_local((8,), "float16")
+            for i in T.Parallel(100):
+                for j in T.vectorized(8):
+                    own[j] = x[i, j]
+                y[i] = own[1] * own[6]
+
+    assert lower(kernel).vector_bytes == {"x": {16}}
+    x = torch.randn(100, 8, device=device).half()
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), x[:, 1] * x[:, 6])
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_accumulator_meets_shared_memory_in_whole_matrices(transposed, lower, device):
     @T.prim_func

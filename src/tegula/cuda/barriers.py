@@ -61,7 +61,24 @@ class _Placer:
             if len(run) > 1 and any(map(synchronizes_itself, run)):
                 parts = [_either([stmt for part in parts for stmt in part.stmts], parts)]
             pieces += parts
-        return _spaced(pieces, self)
+        return _spaced(self.with_roles_joined(pieces), self)
+
+    def with_roles_joined(self, pieces: list[_Stretch]) -> list[_Stretch]:
+        """Branches that signal to each other must start together: a barrier between them would never be passed."""
+        result: list[_Stretch] = []
+        last_role = None
+        for piece in pieces:
+            is_role = any(map(self.is_role, piece.stmts))
+            if is_role and last_role is not None and not self.clash(result[last_role].tail, piece.head):
+                result[last_role:] = [self.joined([*result[last_role:], piece])]
+                continue
+            if is_role or piece.head or piece.tail or not piece.is_open:
+                last_role = len(result) if is_role else None
+            result.append(piece)
+        return result
+
+    def is_role(self, stmt: ir.Stmt) -> bool:
+        return (isinstance(stmt, ir.Threads) or self.hazards.divergence.splits(stmt)) and synchronizes_itself(stmt)
 
     def joined(self, pieces: list[_Stretch]) -> _Stretch:
         whole = _Stretch()
@@ -127,7 +144,7 @@ class _Placer:
         completions = (t for s in ir.walk(stmt.body) for t in self.background.completed_by(s, inner))
         everything = [replace(t, sealed=True) for t in (*self.matters(touches(stmt, group)), *completions)]
         bound = frozenset(var for s in ir.walk(stmt.body) for var in ir.bound_by(s))
-        choreographed = stmt if synchronizes_itself(stmt) else None
+        choreographed = placed[0] if synchronizes_itself(stmt) else None
         head, tail = (
             [replace(t, scope_left=bound, choreographed=choreographed or t.choreographed) for t in everything + exposed]
             for exposed in (body.head, body.tail + body.jumps)

@@ -160,13 +160,39 @@ def _set_by_part_of_a_group(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 def scope_threads(kernel: ir.Kernel) -> ir.Kernel:
     """Make branches on a range of threads that hold tile ops into `Threads`, and refuse other thread-bound tile ops."""
-    if kernel.thread not in ir.free_vars(kernel.body) and not any(
-        isinstance(stmt, ir.Call | ir.Extern | ir.Asm | ir.Atomic) for stmt in ir.walk(kernel.body)
-    ):
+    foreign = any(isinstance(stmt, ir.Call | ir.Extern | ir.Asm | ir.Atomic) for stmt in ir.walk(kernel.body))
+    if foreign or kernel.thread in ir.free_vars(kernel.body):
+        kernel = replace(kernel, body=_Scoper(kernel).block(kernel.body, np.arange(kernel.threads)))
+        _check_collective(kernel.body, Divergence(kernel, trusting=True))
+    return _with_updates_made_once(kernel)
+
+
+def _with_updates_made_once(kernel: ir.Kernel) -> ir.Kernel:
+    """If all threads come to the same `x[i] += y`, one of them does it. Otherwise they would race."""
+
+    def is_update(stmt: ir.Stmt) -> bool:
+        if not isinstance(stmt, ir.Store) or stmt.target.buffer.scope not in (ir.Scope.SHARED, ir.Scope.GLOBAL):
+            return False
+        return stmt.target.buffer.root in ir.effects(stmt).reads and not stmt.target.buffer.managed
+
+    def visit(block: ir.Block) -> Iterator[ir.Stmt]:
+        for stmt in block:
+            if is_update(stmt) and not divergence.varies(*ir.expressions(stmt)):
+                yield ir.Parallel((), (), (stmt,), loc=stmt.loc)
+            else:
+                yield stmt if isinstance(stmt, ir.TileOp) or divergence.splits(stmt) else ir.map_blocks(stmt, visit)
+
+    stmts = list(ir.walk(kernel.body))
+    if kernel.threads == 1 or not any(map(is_update, stmts)):
         return kernel
-    kernel = replace(kernel, body=_Scoper(kernel).block(kernel.body, np.arange(kernel.threads)))
-    _check_collective(kernel.body, Divergence(kernel, trusting=True))
-    return kernel
+    divergence = Divergence(kernel)
+    if any(divergence.splits(stmt) and _may_return(stmt) for stmt in stmts):
+        return kernel
+    return replace(kernel, body=tuple(visit(kernel.body)))
+
+
+def _may_return(stmt: ir.Stmt) -> bool:
+    return any(isinstance(inner, ir.Return) for inner in ir.walk([stmt]))
 
 
 class _Scoper:
@@ -273,7 +299,7 @@ def _check_collective(block: ir.Block, divergence: Divergence) -> None:
                 "move it out, or branch on one range of thread numbers, such as `128 <= thread < 256`",
             )
         if splits:
-            some_have_left |= any(isinstance(inner, ir.Return) for inner in ir.walk([stmt]))
+            some_have_left |= _may_return(stmt)
         elif not isinstance(stmt, ir.TileOp):
             for inner in ir.blocks(stmt):
                 _check_collective(inner, divergence)

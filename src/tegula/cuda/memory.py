@@ -16,8 +16,8 @@ from tegula.passes.context import Context
 from tegula.targets import Gpu
 
 _SMALL_BYTES = 512
-_SMALL_BUDGET = 4096
-"""Sharing costs a barrier, so small buffers keep bytes of their own as long as they take little in all."""
+_SMALL_TURNS = 8
+"""Sharing may cost a barrier, so a small buffer leaves its bytes to no other until so many have had their turn."""
 _BULK_ALIGNMENT = 128
 _VECTOR_ALIGNMENT = 16
 
@@ -63,9 +63,9 @@ class _Life:
 def plan_shared(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """Give each shared buffer its offset. Raises `ResourceError` if they do not fit."""
     lives = _Survey(kernel).lives
-    offsets = _packed(lives, _small_ones(lives))
+    offsets = _packed(lives, spaced=True)
     if _extent(offsets) > gpu.shared_per_block:
-        offsets = _packed(lives, set())
+        offsets = _packed(lives, spaced=False)
     if (total := _extent(offsets)) > gpu.shared_per_block:
         raise _refusal(kernel, gpu, offsets, total)
     return replace(kernel, shared_offsets=offsets, shared_bytes=total)
@@ -140,27 +140,26 @@ def _is_over_before(early: ir.Buffer, late: ir.Buffer, lives: dict[ir.Buffer, _L
     return all(g.overlaps(h) and before.spans[g][1] < after.spans[h][0] for g, h in pairs)
 
 
-def _small_ones(lives: dict[ir.Buffer, _Life]) -> set[ir.Buffer]:
-    small = {buffer for buffer in lives if buffer.nbytes <= _SMALL_BYTES}
-    return small if sum(buffer.nbytes for buffer in small) <= _SMALL_BUDGET else set()
-
-
-def _packed(lives: dict[ir.Buffer, _Life], apart: set[ir.Buffer]) -> dict[ir.Buffer, int]:
+def _packed(lives: dict[ir.Buffer, _Life], spaced: bool) -> dict[ir.Buffer, int]:
     """First fit, from the most demanding buffer down."""
+    small = {b: turn for turn, b in enumerate(b for b in lives if spaced and b.nbytes <= _SMALL_BYTES)}
+
+    def clashes(a: ir.Buffer, b: ir.Buffer) -> bool:
+        if a in small and b in small and abs(small[a] - small[b]) < _SMALL_TURNS:
+            return True
+        return not (_is_over_before(a, b, lives) or _is_over_before(b, a, lives))
+
     offsets: dict[ir.Buffer, int] = {}
+    tenants: dict[tuple[int, int], list[ir.Buffer]] = defaultdict(list)
     for buffer in sorted(lives, key=lambda b: (-lives[b].alignment, not b.managed, -b.nbytes)):
-        taken = sorted(
-            (offset, offset + other.nbytes)
-            for other, offset in offsets.items()
-            if (buffer in apart and other in apart)
-            or not (_is_over_before(other, buffer, lives) or _is_over_before(buffer, other, lives))
-        )
         offset, alignment = 0, lives[buffer].alignment
-        for start, end in taken:
+        for (start, end), others in sorted(tenants.items(), key=lambda item: item[0]):
             if offset + buffer.nbytes <= start:
                 break
-            offset = max(offset, -(-end // alignment) * alignment)
+            if offset < end and any(clashes(buffer, other) for other in reversed(others)):
+                offset = -(-end // alignment) * alignment
         offsets[buffer] = offset
+        tenants[offset, offset + buffer.nbytes].append(buffer)
     return offsets
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
+from typing import cast
 
 import numpy as np
 
@@ -186,8 +187,7 @@ def serves_by_shuffle(loop: FragmentLayout, held: FragmentLayout, use: Use) -> b
 def holder(held: FragmentLayout, indices: Sequence[Index], thread: Index | int) -> Index:
     """The thread that holds an element: of its copies, the one that is nearest to the given thread."""
     digits = ((indices[d.axis] // d.stride % d.extent * w) for d, w in weighted(held.threads) if d.axis is not None)
-    found: Index = sum(digits, held.copy_number(thread))
-    return found
+    return cast("Index", sum(digits, held.copy_number(thread)))
 
 
 def _is_within_reach(loop: FragmentLayout, held: FragmentLayout, use: Use, reach: int) -> bool:
@@ -209,10 +209,10 @@ def _is_within_reach(loop: FragmentLayout, held: FragmentLayout, use: Use, reach
 
     owner = holder(held, [indices.get(axis, thread * 0) for axis in range(len(use.indices))], thread)
     wrong = owner // reach != thread // reach
-    for extent, axis, stride in held.registers:
-        if axis in indices and (axis in spread or held.register_count > TINY or reach > 1):
-            digit = indices[axis] // stride % extent
-            wrong = wrong | (digit != digit[:1])
+    for d in held.registers:
+        if d.axis in indices and (d.axis in spread or held.register_count > TINY or reach > 1):
+            value = indices[d.axis] // d.stride % d.extent
+            wrong = wrong | (value != value[:1])
     return not (live & wrong).any()
 
 

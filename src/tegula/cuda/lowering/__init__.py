@@ -65,6 +65,10 @@ class _Lowering:
 
     def statement(self, frame: Frame, stmt: ir.Stmt, facts: Facts) -> None:
         match stmt:
+            case ir.Parallel(body=body) if any(isinstance(s, ir.For) and s.vectorize for s in ir.walk(body)):
+                with frame.b.block() as loops:
+                    lower_parallel(frame, stmt, facts)
+                self.block(frame, tuple(loops), facts)
             case ir.Parallel():
                 lower_parallel(frame, stmt, facts)
             case ir.Matmul():

@@ -8,7 +8,8 @@ from math import prod
 from tegula import ir
 from tegula.cuda.frame import Frame
 from tegula.cuda.lowering.nest import Nest
-from tegula.cuda.lowering.steps import Cutter, is_pair_conversion, on_first_copy, without_shared_bytes
+from tegula.cuda.lowering.steps import Cutter, is_pair_conversion
+from tegula.cuda.lowering.stores import on_first_copy, without_shared_bytes
 from tegula.cuda.lowering.wide import emit_steps
 from tegula.errors import InternalError
 from tegula.ir.simplify import simplify
@@ -64,28 +65,19 @@ def lower_vectorized(frame: Frame, loop: ir.For, facts: Facts) -> bool:
 
 
 def _lower(nest: Nest, body: ir.Block, facts: Facts, first_copy: ir.Expr, asynchronous: bool) -> None:
-    layout, effects = nest.layout, ir.effects(*body)
-    inside = {var: var < n for var, n in zip(nest.vars, layout.shape, strict=True) if var.range.high >= n}
-    guard = ir.all_of(inside.values())
+    inside = {var: var < n for var, n in zip(nest.vars, nest.layout.shape, strict=True) if var.range.high >= n}
+    guard, effects = ir.all_of(inside.values()), ir.effects(*body)
     body = _with_reciprocals(body, nest)
-    stmts = list(ir.walk(body))
-    scopes = {buffer.scope for buffer in effects.touches}
-    worth_cutting = scopes & {ir.Scope.GLOBAL, ir.Scope.SHARED} or any(
-        isinstance(stmt, ir.Store | ir.Let) and is_pair_conversion(stmt.value) for stmt in stmts
-    )
-    can_cut = not any(buffer.scope is ir.Scope.LOCAL for buffer in effects.writes) and not _binds_a_buffer(
-        body, nest.vars
-    )
-    cut = bool(worth_cutting and can_cut and (nest.digits or asynchronous))
-    has_loops = any(isinstance(stmt, ir.For | ir.While) for stmt in stmts)
-    run = prod(digit.extent for digit in nest.digits if digit.stride == 1)
-    most = min(_CHUNK_TRIPS, run if has_loops else run * _CHUNK_ACCESSES)
-    in_registers = ir.Scope.FRAGMENT in scopes
-    chunks, digits = nest.in_chunks(
-        layout.register_count if in_registers and not cut else _CHUNK_TRIPS if in_registers else most
-    )
-    few = not has_loops and prod(digit.extent for digit in chunks.digits) <= _MOST_UNROLLED_CHUNKS
-    with chunks.points(unroll=in_registers or few) as point:
+    cut = bool(nest.digits or asynchronous) and _gains_from_cutting(body, nest)
+    if any(buffer.scope is ir.Scope.FRAGMENT for buffer in effects.touches):
+        chunks, digits = nest.in_chunks(_CHUNK_TRIPS if cut else nest.layout.register_count)
+        unroll = True
+    else:
+        has_loops = any(isinstance(stmt, ir.For | ir.While) for stmt in ir.walk(body))
+        run = prod(digit.extent for digit in nest.digits if digit.stride == 1)
+        chunks, digits = nest.in_chunks(min(_CHUNK_TRIPS, run if has_loops else run * _CHUNK_ACCESSES))
+        unroll = not has_loops and prod(digit.extent for digit in chunks.digits) <= _MOST_UNROLLED_CHUNKS
+    with chunks.points(unroll) as point:
         chunk = replace(nest, origin=point, digits=digits)
         if cut:
             cutter = Cutter(chunk, facts, effects.writes, asynchronous, first_copy, inside)
@@ -93,6 +85,16 @@ def _lower(nest: Nest, body: ir.Block, facts: Facts, first_copy: ir.Expr, asynch
             emit_steps(cutter.steps)
         else:
             chunk.emit(on_first_copy(without_shared_bytes(body), first_copy), guard)
+
+
+def _gains_from_cutting(body: ir.Block, nest: Nest) -> bool:
+    """A trip that uses scratch space, or a buffer of its own, must be done in one piece."""
+    effects = ir.effects(*body)
+    if any(buffer.scope is ir.Scope.LOCAL for buffer in effects.writes) or _binds_a_buffer(body, nest.vars):
+        return False
+    return any(buffer.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED) for buffer in effects.touches) or any(
+        isinstance(stmt, ir.Store | ir.Let) and is_pair_conversion(stmt.value) for stmt in ir.walk(body)
+    )
 
 
 def _binds_a_buffer(body: ir.Block, coords: tuple[ir.Var, ...]) -> bool:
@@ -114,6 +116,7 @@ def _with_reciprocals(body: ir.Block, nest: Nest) -> ir.Block:
     def rule(node: ir.Expr) -> ir.Expr:
         return node.args[0] * ir.apply("fast_div", 1.0, node.args[1]) if is_shared(node) else node
 
-    return ir.map_exprs(
-        body, lambda e: ir.rewrite(e, rule) if e.dtype.is_float and any(map(is_shared, ir.nodes(e))) else e
-    )
+    def change(expr: ir.Expr) -> ir.Expr:
+        return ir.rewrite(expr, rule) if expr.dtype.is_float and any(map(is_shared, ir.nodes(expr))) else expr
+
+    return ir.map_exprs(body, change)

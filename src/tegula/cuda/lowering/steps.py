@@ -12,6 +12,7 @@ from math import copysign
 from tegula import ir
 from tegula.cuda.frame import layout_of
 from tegula.cuda.lowering.nest import Nest
+from tegula.cuda.lowering.stores import on_first_copy, without_shared_bytes
 from tegula.cuda.lowering.wide import Kind, Matrices, Step, Wide, matrices_for
 from tegula.cuda.vectors import Run, in_memory, repeats, run_of, runs_along, widest_run
 from tegula.ir.simplify import simplify
@@ -70,7 +71,7 @@ class Cutter:
                 case ir.Atomic("add", result=None, order="relaxed") if self._add_vectors(stmt, guard & self.first_copy):
                     pass
                 case ir.For() | ir.While():
-                    self._scalar(on_first_copy((stmt,), self.first_copy), guard)
+                    self._scalar(on_first_copy(without_shared_bytes((stmt,)), self.first_copy), guard)
                 case _:
                     self._other(ir.map_operands(stmt, lambda operand: self._with_loads_fetched(operand, guard)), guard)
             if ir.effects(stmt).writes:
@@ -92,9 +93,8 @@ class Cutter:
 
     def _held(self, value: ir.Expr, name: str, guard: ir.Expr) -> ir.Expr:
         """The value in a form that later steps can use. Integers stay formulas, which show how accesses run."""
-        if self._is_settled(value) and (
-            not value.dtype.is_float or isinstance(value, ir.Load) or is_pair_conversion(value)
-        ):
+        is_formula = not value.dtype.is_float or isinstance(value, ir.Load) or is_pair_conversion(value)
+        if is_formula and self._is_settled(value):
             return value
         return self._computed(self.nest.temporary(name, value.dtype), value, guard)
 
@@ -192,21 +192,14 @@ class Cutter:
         for var in nest.vars:
             if found := repeats(parts, var, nest.run_along(var)):
                 count, runs, coarse = found
-                return ir.substitute(
-                    self._fetch_distinct(nest.coarsened(var, count, runs), coarse), {runs: var // count}
-                )
+                register = self._fetch_distinct(nest.coarsened(var, count, runs), coarse)
+                return ir.substitute(register, {runs: var // count})
         load, wanted, *fill = parts
         assert isinstance(load, ir.Load)
         wide, nest = self._widened("load", load, wanted, nest)
         place = nest.temporary(f"{load.buffer.name}_part", load.dtype)
-        step = Step(
-            nest,
-            wanted,
-            (ir.Store(place, load, loc=nest.frame.b.loc),),
-            wide,
-            fill[0] if fill else None,
-            stands_alone=True,
-        )
+        body = (ir.Store(place, load, loc=nest.frame.b.loc),)
+        step = Step(nest, wanted, body, wide, fill[0] if fill else None, stands_alone=True)
         position = len(self.steps)
         while position and self._may_pass(step, self.steps[position - 1]):
             position -= 1
@@ -262,26 +255,19 @@ class Cutter:
         mask, load = ir.as_expr(True), stmt.value
         if _is_select(load) and _is_zero(load.args[2]):
             mask, load = load.args[:2]
-        if not isinstance(load, ir.Load) or load.buffer.scope is not ir.Scope.GLOBAL:
+        if not self.nest.vars or not isinstance(load, ir.Load) or load.buffer.scope is not ir.Scope.GLOBAL:
             return False
-        if stmt.target.buffer.scope is not ir.Scope.SHARED or not (
-            load.buffer.fill is None or _is_zero(load.buffer.fill)
-        ):
+        fills_with_zeros = load.buffer.fill is None or _is_zero(load.buffer.fill)
+        if stmt.target.buffer.scope is not ir.Scope.SHARED or not fills_with_zeros:
             return False
         mask = self._with_loads_fetched(mask, guard)
         load = self._address(load.address, guard & mask).load
         valid = mask & self._bounds(load, guard & mask)
-        to, source = self._run(stmt.target, guard, self.nest), self._run(load, valid, self.nest)
-        if to and source and to.var is source.var and to.width != source.width:
-            width = min(to.width, source.width)
-            to, source = (
-                run_of(stmt.target, guard, to.var, width, self.context),
-                run_of(load, valid, to.var, width, self.context),
-            )
-        if to and source and to.var is source.var:
-            run, valid = replace(to, provided=to.provided & source.provided), source.guard
-        else:
-            run = Run(self.nest.vars[-1], 1, guard, ir.TRUE)
+        run = Run(self.nest.vars[-1], 1, guard, ir.TRUE)
+        if (room := self._run(stmt.target, guard, self.nest)) is not None:
+            source = widest_run(load, valid, room.var, room.width, self.context)
+            if source and (to := run_of(stmt.target, guard, room.var, source.width, self.context)):
+                run, valid = replace(to, provided=to.provided & source.provided), source.guard
         if run.width * load.dtype.bits < _LEAST_ASYNC_BITS:
             return False
         store = replace(stmt, value=ir.select(mask, load, ir.Const(0, load.dtype)))
@@ -301,9 +287,8 @@ class Cutter:
             return False
         nest = self.nest.led_by(run.var)
         value = self._gathered(self._with_loads_fetched(stmt.operands[0], guard), buffer, nest, guard)
-        self.steps.append(
-            Step(nest, wanted, (replace(stmt, target=target, operands=(value,), mask=ir.TRUE),), Wide("add", run))
-        )
+        addition = replace(stmt, target=target, operands=(value,), mask=ir.TRUE)
+        self.steps.append(Step(nest, wanted, (addition,), Wide("add", run)))
         return True
 
 
@@ -314,43 +299,3 @@ def _is_select(node: ir.Expr) -> bool:
 def _is_zero(value: ir.Expr) -> bool:
     """Whether all its bits are."""
     return isinstance(value, ir.Const) and value.value == 0 and copysign(1, value.value) > 0
-
-
-def on_first_copy(body: ir.Block, first_copy: ir.Expr) -> ir.Block:
-    """Of the threads that run the same trip, let only one do what others can see."""
-
-    def rule(stmt: ir.Stmt) -> ir.Stmt:
-        match stmt:
-            case ir.Atomic(op) if op != "load":
-                return replace(stmt, mask=stmt.mask & first_copy)
-            case ir.Store() | ir.Print() | ir.Call(result=None) | ir.Extern(result=None):
-                writes = ir.effects(stmt).writes
-                seen = isinstance(stmt, ir.Print) or any(b.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED) for b in writes)
-                return ir.If(first_copy, (stmt,), loc=stmt.loc) if seen else stmt
-        return stmt
-
-    return body if first_copy is ir.TRUE else ir.transform(body, rule)
-
-
-def without_shared_bytes(body: ir.Block) -> ir.Block:
-    """Store 4-bit elements atomically, since another thread may be storing the other half of the byte."""
-
-    def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
-        if not isinstance(stmt, ir.Store) or not in_memory(stmt.target) or stmt.target.buffer.dtype.bits != 4:
-            return stmt
-        b, target, buffer = ir.Builder(stmt.loc), stmt.target, stmt.target.buffer
-        wide = ir.INT64 if buffer.scope is ir.Scope.GLOBAL else ir.INT32
-        pairs = zip(target.args, buffer.strides, strict=True)
-        place = ir.sum_of(ir.cast(index, wide) * ir.cast(stride, wide) for index, stride in pairs)
-        if buffer.tiling is not None:
-            place = buffer.tiling.offset(buffer.extents, target.args)
-        place = b.snapshot("place", place + buffer.offset)
-        size = ir.UNBOUNDED if buffer.scope is ir.Scope.GLOBAL else ir.Const(buffer.root.nbytes)
-        byte = ir.Buffer(buffer.name, ir.UINT8, (size,), buffer.scope, origin=buffer.root).at(place // 2)
-        shift = ir.cast(place % 2 * 4, ir.UINT8)
-        bits = b.snapshot("bits", ir.cast(ir.bitcast(stmt.value, ir.UINT4), ir.UINT8) << shift)
-        with b.when(in_bounds(target)):
-            b.emit(ir.Atomic("and", byte, (ir.Const(0xF0, ir.UINT8) >> shift,)), ir.Atomic("or", byte, (bits,)))
-        return b.finish()
-
-    return ir.transform(body, rule)
