@@ -7,7 +7,6 @@ rearranged.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import gcd
@@ -16,6 +15,8 @@ from tegula.ir import ranges
 from tegula.ir.expr import FALSE, TRUE, Apply, Const, Expr, apply, cast, nodes
 from tegula.ir.ranges import Range
 from tegula.ir.types import BOOL, DType
+
+_MOST_TERMS = 24
 
 
 @dataclass
@@ -34,10 +35,8 @@ class LinearForm:
             match node:
                 case Const(value):
                     self.constant += value * scale
-                case Apply("add", (a, b)):
-                    pending += [(b, scale), (a, scale)]
-                case Apply("sub", (a, b)):
-                    pending += [(b, -scale), (a, scale)]
+                case Apply("add" | "sub" as op, (a, b)) if node is expr or not _stays_whole(node):
+                    pending += [(b, scale if op == "add" else -scale), (a, scale)]
                 case Apply("neg", (a,)):
                     pending.append((a, -scale))
                 case Apply("mul", (a, Const(value)) | (Const(value), a)):
@@ -77,6 +76,17 @@ class LinearForm:
         return total + size if self.constant > 0 else total - size
 
 
+def _stays_whole(node: Expr) -> bool:
+    """Whether a sum is long, or adds up loaded values. Such a one is data, and opening it would repeat its work."""
+    for _ in range(_MOST_TERMS):
+        if not isinstance(node, Apply) or node.op not in ("add", "sub"):
+            return False
+        if node.args[0].reads_memory and node.args[1].reads_memory:
+            break
+        node = node.args[0]
+    return True
+
+
 def linear_form(expr: Expr) -> LinearForm:
     """The linear form of an integer expression. Simplify it first, to see through as much as possible."""
     return LinearForm(expr.dtype).add(expr)
@@ -89,26 +99,14 @@ def proves(condition: Expr) -> bool:
 def simplify(root: Expr) -> Expr:
     if root.simplified is not False:
         return _known(root)
-    order = list(nodes(root, skip=lambda node: node.simplified is not False))
-    uses = Counter(arg for node in order for arg in node.args)
-    # A long sum is put in order once, at its top, and not again at each of its terms.
-    parts = {arg for node in order if _is_sum(node) for arg in node.args if uses[arg] == 1 and _is_sum(arg)}
-    unordered: dict[Expr, Expr] = {}
-    for node in order:
-        rebuilt = node.with_args(tuple(unordered[arg] if arg in unordered else _known(arg) for arg in node.args))
-        if node in parts:
-            unordered[node] = rebuilt
-            continue
+    for node in nodes(root, skip=lambda node: node.simplified is not False):
+        rebuilt = node.with_args(tuple(map(_known, node.args)))
         result = _known(rebuilt) if rebuilt.simplified is not False else _simplify_node(rebuilt)
         if result.simplified is False:
             result.simplified = True
         if result is not node:
             node.simplified = result
     return _known(root)
-
-
-def _is_sum(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype.is_integer
 
 
 def _known(node: Expr) -> Expr:
@@ -327,7 +325,8 @@ def _converted(node: Apply, operand: Expr) -> Expr:
             return simplify(cast(inner, node.dtype))
         case Apply("add" | "sub" | "mul" | "neg") if node.dtype.is_signed and operand.dtype.is_signed:
             form = linear_form(operand)
-            if operand not in form.terms and (form.is_exact or node.dtype.bits < operand.dtype.bits):
+            whole = operand in form.terms or any(map(_stays_whole, form.terms))
+            if not whole and (form.is_exact or node.dtype.bits < operand.dtype.bits):
                 wide = LinearForm(node.dtype, constant=form.constant)
                 for term, factor in form.terms.items():
                     wide.add(simplify(cast(term, node.dtype)), factor)

@@ -11,6 +11,7 @@ from tegula.passes.cleanup import clean
 from tegula.passes.coalesce import coalesce_copies
 from tegula.passes.context import Context
 from tegula.passes.fusion import fuse_elementwise
+from tegula.passes.limits import check_limits
 from tegula.passes.live_ranges import split_live_ranges
 from tegula.passes.products import fold_additions, fold_zero_fills
 from tegula.passes.regions import recover_regions
@@ -22,6 +23,7 @@ def optimize(kernel: ir.Kernel, context: Context, all_regions: bool = False) -> 
     Regions are recovered around matrix products only, unless the target gains from `all_regions`.
     """
     passes: list[Callable[[ir.Kernel], ir.Kernel]] = [
+        check_limits,
         clean,
         split_live_ranges,
         fold_zero_fills,

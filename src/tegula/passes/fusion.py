@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tegula import ir
 from tegula.passes.cleanup import is_short
+from tegula.passes.rebind import substitute_everywhere
 from tegula.passes.tiles import movable_tiles, only_store, step_effects, steps, sweeps_once
 
 
@@ -18,11 +19,17 @@ class _Formula:
     store: ir.Store
     reads: frozenset[ir.Buffer]
 
+    @property
+    def is_bulky(self) -> bool:
+        """Whether its operands take more room than its result would."""
+        return sum(read.size >= self.store.target.buffer.size for read in self.reads) > 1
+
 
 def fuse_elementwise(kernel: ir.Kernel) -> ir.Kernel:
     """Fuse within each block, never into a loop, into a broadcast, or past a write of what the formula reads.
 
-    Loads from memory stay where they are: issued together and early, they overlap best.
+    Loads from memory stay where they are: issued together and early, they overlap best. A formula of several whole
+    tiles moves past element-wise work only, so that they are not all kept while more tiles are loaded.
     """
     tiles = {tile for tile in movable_tiles(kernel) if tile.scope is ir.Scope.FRAGMENT}
     effects = [step_effects(stmt) for stmt in steps(kernel.body)]
@@ -46,6 +53,8 @@ def fuse_elementwise(kernel: ir.Kernel) -> ir.Kernel:
                         del done[formula.place]
             done[place] = stmt
             effect = ir.effects(stmt)
+            if effect.writes and not (isinstance(stmt, ir.Parallel) and effect.reads <= tiles):
+                formulas = {buffer: formula for buffer, formula in formulas.items() if not formula.is_bulky}
             written.update(dict.fromkeys(effect.writes, place))
             store = only_store(stmt)
             if store and store.target.buffer in single and effect.reads <= tiles and is_short(store.value):
@@ -63,11 +72,14 @@ def _inline(formula: _Formula, reader: ir.Parallel) -> ir.Parallel | None:
         return None
     if not sweeps_once(loads[0], reader) and not isinstance(value, ir.Const):
         return None
-    indices = {old: new for old, new in zip(target.args, loads[0].args, strict=True) if isinstance(old, ir.Var)}
-    value = ir.substitute(value, indices)
+    # In a chain the formula is long and the reader short, so it is the reader that takes the other's coordinates.
+    pairs = () if isinstance(value, ir.Const) else zip(loads[0].args, target.args, strict=True)
+    names = {old: new for old, new in pairs if isinstance(old, ir.Var) and isinstance(new, ir.Var)}
+    coords, load = tuple(names.get(var, var) for var in reader.vars), ir.substitute(loads[0], names)
+    reader = replace(reader, vars=coords, body=substitute_everywhere(reader.body, names))
     if changed := formula.reads & ir.effects(reader).writes:  # only an update of each element from itself will do
         store = only_store(reader)
         stale = {node for node in ir.nodes(value) if isinstance(node, ir.Load) and node.buffer in changed}
         if store is None or {load.args for load in stale} != {store.target.args}:
             return None
-    return replace(reader, body=ir.substitute_in(reader.body, {loads[0]: value}))
+    return replace(reader, body=ir.substitute_in(reader.body, {load: value}))
