@@ -138,7 +138,9 @@ def _cast(value: ir.Expr, code: Code, target: ir.DType) -> Code:
     if source.is_integer and source.bits < 32 and target is not ir.FLOAT64:
         source, code = ir.FLOAT32, call("tg_short_to_f32", code)
     if not is_narrow_float(target):
-        return code if target is ir.FLOAT32 and source.is_float and source.bits <= 32 else converted(c_type(target), code)
+        return (
+            code if target is ir.FLOAT32 and source.is_float and source.bits <= 32 else converted(c_type(target), code)
+        )
     # On the way to a narrow float, a first rounding to odd leaves the second one as it would be alone.
     if source is ir.FLOAT64:
         code = call("tg_f64_to_odd_f32", code)

@@ -1,8 +1,8 @@
 """Asking for memory while the processor computes, which is what a pipeline does on a GPU.
 
 In a loop's body, the longest statement that touches no global memory asks, a little at a time, for the tiles that the
-next trip will load and that this one will store. The kernel's own body does the same for the next block. A prefetch
-never faults, so its address needs no mask.
+next trip will load. The kernel's own body does the same for the next block. A prefetch never faults, so its address
+needs no mask. Stores are left out: a new output has no pages yet, and asking for those only wastes time.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from math import prod
 
 from tegula import ir
 from tegula.cpu.costs import CACHE_LINE, is_contiguous, work
+from tegula.errors import Loc
 from tegula.passes.rebind import substitute_everywhere
 
 STRIP = 128
@@ -25,14 +26,12 @@ WORK_FOR_A_LINE = 32
 
 @dataclass(frozen=True)
 class _Stream:
-    """The rows of global memory that one access of a parallel loop sweeps."""
+    """The rows of global memory that one load of a parallel loop sweeps."""
 
     place: ir.Address
     rows: dict[ir.Var, int]
     column: ir.Var
     width: int
-    ahead: dict[ir.Var, ir.Expr]
-    """What moves it on to the next trip or block."""
 
     @property
     def nbytes(self) -> int:
@@ -53,12 +52,14 @@ def _overlap(block: ir.Block, counter: ir.Var, step: ir.Expr) -> ir.Block:
     place = max(hosts, key=lambda place: work(block[place : place + 1]))
     unknown = {var for stmt in block if not ir.blocks(stmt) for var in ir.bound_by(stmt)}
     room, streams = min(work(block[place : place + 1]) // WORK_FOR_A_LINE * CACHE_LINE, MOST_BYTES), []
-    for index, stmt in enumerate(block):
-        for stream in _streams(stmt, {counter: counter + ir.cast(step, counter.dtype)}, stores=index > place):
-            if stream.nbytes <= room and stream.place.vars.isdisjoint(unknown):
-                room -= stream.nbytes
-                streams.append(stream)
-    return (*block[:place], *_interleaved(block[place], streams), *block[place + 1 :]) if streams else block
+    for stream in (stream for stmt in block for stream in _streams(stmt)):
+        if stream.nbytes <= room and counter in stream.place.vars and stream.place.vars.isdisjoint(unknown):
+            room -= stream.nbytes
+            streams.append(stream)
+    if not streams:
+        return block
+    ahead = {counter: counter + ir.cast(step, counter.dtype)}
+    return (*block[:place], *_interleaved(block[place], streams, ahead), *block[place + 1 :])
 
 
 def _only_computes(stmt: ir.Stmt) -> bool:
@@ -70,22 +71,24 @@ def _is_counted(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.For) and (stmt.start, stmt.step) == (ir.ZERO, ir.ONE) and isinstance(stmt.stop, ir.Const)
 
 
-def _streams(loop: ir.Stmt, ahead: dict[ir.Var, ir.Expr], stores: bool) -> Iterator[_Stream]:
+def _streams(loop: ir.Stmt) -> Iterator[_Stream]:
     if not isinstance(loop, ir.Parallel):
         return
     inner = {var for stmt in ir.walk(loop.body) for var in ir.bound_by(stmt)}
     for access in dict.fromkeys(access for stmt in ir.walk(loop.body) for access in ir.accesses(stmt)):
-        place, loads = ir.Address(access.buffer, access.args), isinstance(access, ir.Load)
-        if place.buffer.scope is not ir.Scope.GLOBAL or place.reads_memory or not place.vars.isdisjoint(inner):
+        if not isinstance(access, ir.Load) or access.buffer.scope is not ir.Scope.GLOBAL:
+            continue
+        place = access.address
+        if place.reads_memory or not place.vars.isdisjoint(inner):
             continue
         rows = {var: extent for var, extent in zip(loop.vars, loop.shape, strict=True) if var in place.vars}
         column = next((var for var in rows if is_contiguous(place, var)), None)
-        if column is not None and (not place.vars.isdisjoint(ahead) if loads else stores):
+        if column is not None:
             width = rows.pop(column)
-            yield _Stream(place, rows, column, width, ahead if loads else {})
+            yield _Stream(place, rows, column, width)
 
 
-def _interleaved(host: ir.Stmt, streams: list[_Stream]) -> ir.Block:
+def _interleaved(host: ir.Stmt, streams: list[_Stream], ahead: dict[ir.Var, ir.Expr]) -> ir.Block:
     """The host, with a share of each stream's prefetches in each trip of its outer loops."""
     host, *rest = _with_outer_loop(host) if isinstance(host, ir.Parallel) else (host,)
     nest: list[ir.For] = []
@@ -96,7 +99,8 @@ def _interleaved(host: ir.Stmt, streams: list[_Stream]) -> ir.Block:
     trip, trips = ir.as_expr(0), 1
     for loop in nest:
         trip, trips = trip * loop.stop + loop.var, trips * loop.stop.range.high
-    body = (*(stmt for stream in streams for stmt in _share(stream, trip, trips, host)), *body)
+    requests = tuple(stmt for stream in streams for stmt in _share(stream, trip, trips, host.loc))
+    body = (*substitute_everywhere(requests, ahead), *body)
     for loop in reversed(nest):
         body = (replace(loop, body=body),)
     return (*body, *rest)
@@ -107,10 +111,8 @@ def _with_outer_loop(loop: ir.Parallel) -> ir.Block:
     build, first, extent = ir.Builder(loop.loc), loop.vars[0], loop.shape[0]
 
     def part(start: ir.Expr | int, count: int) -> None:
-        with build.parallel(
-            (count, *loop.shape[1:])[count == 1 :], [var.name for var in loop.vars[count == 1 :]]
-        ) as at:
-            indices = (ir.as_expr(start), *at) if count == 1 else (at[0] + start, *at[1:])
+        with build.parallel((count, *loop.shape[1:]), [var.name for var in loop.vars]) as (head, *others):
+            indices = head + start, *others
             values = {var: ir.cast(index, var.dtype) for var, index in zip(loop.vars, indices, strict=True)}
             build.emit(*substitute_everywhere(loop.body, values))
 
@@ -121,9 +123,9 @@ def _with_outer_loop(loop: ir.Parallel) -> ir.Block:
     return build.finish()
 
 
-def _share(stream: _Stream, trip: ir.Expr, trips: int, host: ir.Stmt) -> ir.Block:
+def _share(stream: _Stream, trip: ir.Expr, trips: int, loc: Loc) -> ir.Block:
     """One trip's prefetches: some rows, or a part of one."""
-    build, dtype, rows = ir.Builder(host.loc), stream.place.buffer.dtype, prod(stream.rows.values())
+    build, dtype, rows = ir.Builder(loc), stream.place.buffer.dtype, prod(stream.rows.values())
     line = CACHE_LINE * 8 // dtype.bits
     length = min(-(-stream.width // (max(trips // rows, 1) * line)) * line, stream.width)
     parts = -(-stream.width // length)
@@ -136,5 +138,5 @@ def _share(stream: _Stream, trip: ir.Expr, trips: int, host: ir.Stmt) -> ir.Bloc
         with build.when(number < rows * parts):
             request = ir.Extern("tg_prefetch", (stream.place, ir.Const(dtype.bytes_for(length))))
             values = {var: ir.cast(value, var.dtype) for var, value in values.items()}
-            build.emit(*substitute_everywhere((request,), values | stream.ahead))
+            build.emit(*substitute_everywhere((request,), values))
     return build.finish()

@@ -57,15 +57,17 @@ static pthread_key_t arena_key;
 static _Thread_local int64_t arena_bytes;
 
 // This thread's memory for tiles, which grows to the largest need so far and is freed when the thread ends.
+// Large tensors start near the start of a page, and a load waits for a recent store to the same place in any page,
+// so the tiles start in the middle of one.
 static char* arena(int64_t bytes) {
   void* memory = pthread_getspecific(arena_key);
   if (!memory || bytes > arena_bytes) {
     free(memory);
-    arena_bytes = bytes + PAGE_BYTES;
-    if (posix_memalign(&memory, PAGE_BYTES, arena_bytes)) memory = NULL;
+    arena_bytes = bytes;
+    if (posix_memalign(&memory, PAGE_BYTES, bytes + PAGE_BYTES)) memory = NULL;
     pthread_setspecific(arena_key, memory);
   }
-  return memory;
+  return memory ? (char*)memory + PAGE_BYTES / 2 : NULL;
 }
 
 static void run_blocks(Job* job, char* tiles) {
