@@ -31,7 +31,7 @@ def banded_gemm(a, b, c, m, n, k, TILE: tl.constexpr):
     tl.store(c + rows[:, None] * n + cols[None, :], total.to(tl.float16), (rows[:, None] < m) & (cols[None, :] < n))
 
 
-def wrapping_gemm(a, b, c, m, n, k, a_row, a_col, b_row, b_col, TILE: tl.constexpr):
+def wrapping_gemm(a, b, c, m, n, k, a_row, a_col, b_row, b_col, TILE: tl.constexpr, CASE: tl.constexpr):
     tiles_m, per_band = tl.cdiv(m, TILE), 4 * tl.cdiv(n, TILE)
     first = tl.program_id(0) // per_band * 4
     height = min(tiles_m - first, 4)
@@ -40,7 +40,8 @@ def wrapping_gemm(a, b, c, m, n, k, a_row, a_col, b_row, b_col, TILE: tl.constex
     tl.assume(tile_m >= 0)
     tl.assume(a_row > 0)
     rows, cols, inner = tile_m * TILE + tl.arange(0, TILE), tile_n * TILE + tl.arange(0, TILE), tl.arange(0, TILE)
-    a_tile = a + ((rows % m)[:, None] * a_row + inner[None, :] * a_col)
+    clamped = tl.where(rows < m, rows, 0) if "where" in CASE else rows % m
+    a_tile = a + (clamped[:, None] * a_row + inner[None, :] * a_col)
     b_tile = b + (inner[:, None] * b_row + (cols % n)[None, :] * b_col)
     total = tl.zeros((TILE, TILE), tl.float32)
     for step in range(tl.cdiv(k, TILE)):
@@ -49,6 +50,10 @@ def wrapping_gemm(a, b, c, m, n, k, a_row, a_col, b_row, b_col, TILE: tl.constex
         total += tl.dot(lhs, rhs)
         a_tile += TILE * a_col
         b_tile += TILE * b_row
+    if "summed" in CASE:
+        total += tl.sum(total, 0)[None, :]
+    if "turned" in CASE:
+        total = total.T
     tl.store(c + n * rows[:, None] + cols[None, :], tl.maximum(total, 0), (rows[:, None] < m) & (cols[None, :] < n))
 
 
@@ -72,17 +77,46 @@ def test_a_gemm_with_banded_program_ids_is_all_copies(device, optimized, m, n, k
     assert result.suit_tensor_maps
 
 
-@pytest.mark.parametrize(("m", "transposed", "gathers"), [(80, False, 0), (80, True, 0), (75, False, 1)])
-def test_offsets_modulo_the_size_are_copies_unless_they_wrap(device, optimized, m, transposed, gathers):
-    n, k = 48, 40
+@pytest.mark.parametrize(
+    ("case", "m", "transposed", "gathers"),
+    [
+        ("modulo", 75, False, 0),
+        ("where", 75, True, 0),
+        ("modulo, summed", 64, True, 0),
+        ("where, summed", 64, False, 0),
+        ("modulo, summed", 75, False, 1),
+        ("where, turned", 75, False, 1),
+    ],
+)
+def test_clamped_offsets_are_copies_unless_a_result_sees_the_clamp(device, optimized, case, m, transposed, gathers):
+    n, k, tiles = 48, 40, triton.cdiv(m, 16)
     a, b, c = small_integers(m, k), small_integers(n, k).T if transposed else small_integers(k, n), torch.empty(m, n)
-    triton.jit(wrapping_gemm)[(5 * 3,)](a, b, c, m, n, k, *a.stride(), *b.stride(), 16)
-    assert torch.equal(c, (a.float() @ b.float()).relu())
+    triton.jit(wrapping_gemm)[(tiles * 3,)](a, b, c, m, n, k, *a.stride(), *b.stride(), 16, case)
+    rows = torch.arange(tiles * 16)
+    total = (a[rows * (rows < m) if "where" in case else rows % m].float() @ b.float()).view(tiles, 16, 3, 16)
+    total = total + total.sum(1, keepdim=True) if "summed" in case else total
+    assert torch.equal(c, (total.transpose(1, 3) if "turned" in case else total).reshape(-1, n)[:m].relu())
     (result,) = optimized
     assert loop_kinds(result) == ["Parallel" if gathers else "Copy", "Copy", "Matmul"]
     assert result.regions[-2].axes == ((1, 0) if transposed else (0, 1))
     assert result.suit_tensor_maps
-    assert ["may wrap around" in text for text in result.missed] == [True] * gathers
+    assert len(result.missed) == gathers
+
+
+def clamped_tiles(x, y, m, CARRIED: tl.constexpr):
+    cols, tile = tl.arange(0, 8)[None, :], tl.zeros((8, 8), tl.float32)
+    for step in range(tl.cdiv(m, 8)):
+        rows = (tl.cdiv(m, 8) - 1 - step) * 8 + tl.arange(0, 8)[:, None]
+        tile = tl.load(x + rows % m * 8 + cols) + (tile if CARRIED else 0)
+        tl.store(y + rows * 8 + cols, tile, rows < m)
+
+
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_clamp_stays_if_its_rows_reach_another_trip(device, optimized, carried):
+    x, y = torch.arange(96.0).view(12, 8), torch.empty(12, 8)
+    triton.jit(clamped_tiles)[(1,)](x, y, 12, carried)
+    assert torch.equal(y, torch.cat([x[:8] + x[torch.arange(8, 16) % 12] * carried, x[8:]]))
+    assert ["may wrap around" in text for text in optimized[0].missed] == [True] * carried
 
 
 @triton.jit

@@ -109,6 +109,9 @@ class Arithmetic:
                     return top.divided(divisor)
             case ir.Apply("floormod" | "truncmod", (a, modulus)) if self.context.known_at_launch(modulus):
                 return self._remainder(a, modulus)
+            case ir.Apply("select", (ir.Apply("lt" | "le" as op, (a, b)), chosen, _)) if expr.vars & self._coords:
+                if a.dtype.is_integer and self.within(self.value(b) - self.value(a), int(op == "lt")):
+                    return self.residue(chosen)
         return None
 
     def _remainder(self, top: ir.Expr, modulus: ir.Expr) -> Polynomial | None:

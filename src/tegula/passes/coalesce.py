@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tegula import ir
-from tegula.passes.tiles import is_leaf, movable_tiles, only_store, overwritten, step_effects
+from tegula.passes.tiles import exposed, is_leaf, movable_tiles, only_store, overwritten, step_effects
 
 _Live = frozenset[ir.Buffer]
 
@@ -83,7 +83,7 @@ class _Conflicts:
                 case ir.Break() | ir.Continue():
                     live = after_loop if isinstance(stmt, ir.Break) else next_trip
                 case ir.For(body=body) | ir.While(body=body):
-                    head = live | reads | self._exposed(body)
+                    head = live | reads | exposed(body) & self._tiles
                     self.live_before(body, head, live, head)
                     live = head
                 case _ if is_leaf(stmt):
@@ -92,15 +92,6 @@ class _Conflicts:
                 case _:
                     live = reads.union(*(self.live_before(b, live, after_loop, next_trip) for b in ir.blocks(stmt)))
         return live
-
-    def _exposed(self, block: ir.Block) -> _Live:
-        """The tiles that a block may read before it overwrites them."""
-        exposed: set[ir.Buffer] = set()
-        for stmt in reversed(block):
-            exposed -= overwritten(stmt)
-            exposed |= step_effects(stmt).reads & self._tiles
-            exposed.update(*(() if is_leaf(stmt) else map(self._exposed, ir.blocks(stmt))))
-        return frozenset(exposed)
 
     def _note_writes(self, stmt: ir.Stmt, live: _Live) -> None:
         effect = ir.effects(stmt)

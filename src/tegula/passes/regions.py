@@ -12,8 +12,9 @@ from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.passes.arithmetic import Arithmetic
 from tegula.passes.bounds import in_bounds
+from tegula.passes.clamps import Clamps
 from tegula.passes.context import Context
-from tegula.passes.tiles import coordinates, region_at
+from tegula.passes.tiles import coordinates, region_at, under_masks
 from tegula.passes.views import NotARegion, fit_region
 
 _MOST_GUARDS = 256
@@ -29,26 +30,24 @@ def recover_regions(kernel: ir.Kernel, context: Context, everywhere: bool = Fals
     )
     if not context.options.recover_regions or not pays or scheduled:
         return kernel
-    return replace(kernel, body=tuple(_recover(kernel.body, Arithmetic(kernel, context), 1 if everywhere else 2)))
+    clamps = Clamps(kernel)
+
+    def recover(block: ir.Block, arithmetic: Arithmetic) -> Iterator[ir.Stmt]:
+        for stmt in block:
+            if isinstance(stmt, ir.For):
+                yield replace(stmt, body=tuple(recover(stmt.body, arithmetic.inside(stmt))))
+            elif not isinstance(stmt, ir.Parallel):
+                yield ir.map_blocks(stmt, lambda body: recover(body, arithmetic))
+            elif len(coordinates(stmt)) < (1 if everywhere else 2) or stmt.layout or stmt.asynchronous:
+                yield stmt
+            else:
+                yield from _recover_tile(stmt, arithmetic.over(stmt), clamps)
+
+    return replace(kernel, body=tuple(recover(kernel.body, Arithmetic(kernel, context))))
 
 
-def _recover(block: ir.Block, arithmetic: Arithmetic, least_rank: int) -> Iterator[ir.Stmt]:
-    for stmt in block:
-        if isinstance(stmt, ir.For):
-            yield replace(stmt, body=tuple(_recover(stmt.body, arithmetic.inside(stmt), least_rank)))
-        elif not isinstance(stmt, ir.Parallel):
-            yield ir.map_blocks(stmt, lambda body: _recover(body, arithmetic, least_rank))
-        elif len(coordinates(stmt)) < least_rank or stmt.layout or stmt.asynchronous:
-            yield stmt
-        else:
-            yield from _recover_tile(stmt, arithmetic.over(stmt))
-
-
-def _recover_tile(tile: ir.Parallel, arithmetic: Arithmetic) -> list[ir.Stmt]:
-    *before, last = tile.body
-    mask: ir.Expr = ir.TRUE
-    while isinstance(last, ir.If) and len(last.then) == 1 and not last.otherwise:
-        mask, last = mask & last.condition, last.then[0]
+def _recover_tile(tile: ir.Parallel, arithmetic: Arithmetic, clamps: Clamps) -> list[ir.Stmt]:
+    before, (mask, last) = tile.body[:-1], under_masks(tile.body[-1])
     if not isinstance(last, ir.Store) or not all(isinstance(stmt, ir.Let) for stmt in before):
         return [tile]
     if {var for stmt in before for var in ir.bound_by(stmt)} & (last.target.vars | mask.vars):
@@ -56,14 +55,14 @@ def _recover_tile(tile: ir.Parallel, arithmetic: Arithmetic) -> list[ir.Stmt]:
     try:
         if last.target.buffer.scope is ir.Scope.GLOBAL:
             return _recover_store(tile, last, mask, arithmetic)
-        return _recover_load(tile, last, arithmetic) if mask is ir.TRUE and not before else [tile]
+        return _recover_load(tile, last, arithmetic, clamps) if mask is ir.TRUE and not before else [tile]
     except NotARegion as reason:
         kind = "store stays a scatter" if last.target.buffer.scope is ir.Scope.GLOBAL else "load stays a gather"
         arithmetic.context.remark(f"this {kind}: {reason}", tile.loc, missed=True)
         return [tile]
 
 
-def _recover_load(tile: ir.Parallel, store: ir.Store, arithmetic: Arithmetic) -> list[ir.Stmt]:
+def _recover_load(tile: ir.Parallel, store: ir.Store, arithmetic: Arithmetic, clamps: Clamps) -> list[ir.Stmt]:
     value = _uncast(store.value)
     mask, load, other = value.args if isinstance(value, ir.Apply) and value.op == "select" else (ir.TRUE, value, None)
     target = region_at(store.target, tile)
@@ -73,7 +72,8 @@ def _recover_load(tile: ir.Parallel, store: ir.Store, arithmetic: Arithmetic) ->
     fill = own if other is None else other
     if not isinstance(fill, ir.Const) or (fill is not own and in_bounds(load) is not ir.TRUE):
         raise NotARegion("what its mask leaves out is not one constant")
-    source = _global_region(load, mask, None if fill is ir.Const(0, load.dtype) else fill, tile, arithmetic)
+    load, kept = clamps.as_masks(load, store.target, tile, arithmetic)
+    source = _global_region(load, mask & kept, None if fill is ir.Const(0, load.dtype) else fill, tile, arithmetic)
     return [ir.Copy(source, target, loc=tile.loc)]
 
 

@@ -52,6 +52,14 @@ def only_store(stmt: ir.Stmt) -> ir.Store | None:
     return None
 
 
+def under_masks(stmt: ir.Stmt) -> tuple[ir.Expr, ir.Stmt]:
+    """The condition of the one-sided branches around a single statement, and that statement."""
+    mask: ir.Expr = ir.TRUE
+    while isinstance(stmt, ir.If) and len(stmt.then) == 1 and not stmt.otherwise:
+        mask, stmt = mask & stmt.condition, stmt.then[0]
+    return mask, stmt
+
+
 def overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
     """The buffers whose every element a statement writes, and whose old values it does not read."""
     match stmt:
@@ -76,6 +84,15 @@ def _always_stored(block: ir.Block, tile: ir.Parallel) -> Iterator[ir.Buffer]:
                 for side in ir.blocks(stmt)
             )
             yield from (target.buffer for target in then & otherwise)
+
+
+def exposed(block: ir.Block) -> set[ir.Buffer]:
+    """The buffers that a block may read before it overwrites them."""
+    found: set[ir.Buffer] = set()
+    for stmt in reversed(block):
+        found -= overwritten(stmt)
+        found.update(step_effects(stmt).reads, *(() if is_leaf(stmt) else map(exposed, ir.blocks(stmt))))
+    return found
 
 
 def movable_tiles(kernel: ir.Kernel) -> set[ir.Buffer]:
