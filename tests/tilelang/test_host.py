@@ -14,6 +14,7 @@ import tegula.tilelang.language as T
 from tegula import ir
 from tegula.tilelang.engine.param import dump_kernel_params, load_kernel_params
 from tegula.tilelang.tools import compile_only
+from tegula.toolchain import store
 
 OFFSET = 1
 SETTINGS = types.SimpleNamespace(scale=1, extras=[0])
@@ -178,6 +179,31 @@ def test_the_autotuner_drops_wrong_candidates_and_obeys_given_arguments(target):
     assert add(x)[0] == 1
     assert add.compile(x).config == {"step": 1}
     assert add(x, step=5)[0] == 5
+
+
+def test_simplifying_drops_only_the_tensors_that_nothing_uses():
+    @tilelang.jit
+    @tilelang.transform.simplify_prim_func
+    def build(biased):
+        @T.prim_func
+        def kernel(bias: T.Tensor((1,), "int32"), out: T.Tensor((1,), "int32")):
+            out[0] = bias[0] if biased else 7
+
+        return kernel
+
+    out = np.zeros(1, np.int32)
+    build(False)(out)
+    assert out[0] == 7
+    build(True)(out + 1, out)
+    assert out[0] == 8
+
+
+def test_the_kernel_cache_is_a_view_of_the_one_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(tilelang.env, "TILELANG_CACHE_DIR", str(tmp_path))
+    cache = tilelang.cache.KernelCache()
+    cache._save_kernel_to_disk("entry", affine.compile(n=8))
+    assert store.root() == tmp_path and cache.params_path in store.read_entry("entry")
+    assert [param.shape for param in cache.load_params("entry")] == [[8], [8]]
 
 
 def test_older_and_newer_paths_are_the_same_objects():

@@ -14,7 +14,7 @@ from tegula.tilelang import refusals
 _PACKAGE = "tegula.tilelang."
 _SAME_AS = {
     "language": "cuda.language cpu.language language.common language.tir language.tir.op language.tir.ir",
-    "frontend.dtypes": "dtypes language.dtypes",
+    "language.dtypes": "dtypes",
     "backend.target": "utils.target cuda.target rocm.target",
     "cuda.intrinsics": """
         intrinsics intrinsics.mma_layout intrinsics.mma_macro_generator intrinsics.utils cuda.language.intrinsics
@@ -22,7 +22,7 @@ _SAME_AS = {
         cuda.intrinsics.layout cuda.intrinsics.layout.mma_layout
     """,
     "language.gemm_op": "tileop.base primitives.gemm.base",
-    "transform": "transform.simplify tvm.transform",
+    "transform": "tvm.transform",
     "testing": "tvm.testing",
     "tvm.tirx": "tvm.tir tvm.tir.op tvm.tir.expr tvm.tirx.op tvm.tirx.expr",
 }

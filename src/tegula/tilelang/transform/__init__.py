@@ -4,18 +4,11 @@ from typing import Any
 
 from tegula.tilelang import refusals
 from tegula.tilelang.transform.pass_config import PassConfigKey, PassContext
+from tegula.tilelang.transform.simplify import simplify_prim_func
 
 __all__ = ["PassConfigKey", "PassContext", "get_pass_context", "simplify_prim_func"]
 
 get_pass_context = PassContext.current
-
-
-def simplify_prim_func(func: Any) -> Any:
-    """The function itself: every kernel is simplified when it is compiled."""
-    return func
-
-
-apply_simplify = simplify_prim_func
 
 
 def __getattr__(name: str) -> Any:
