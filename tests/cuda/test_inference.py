@@ -93,6 +93,23 @@ def test_an_atomic_happens_once_and_all_copies_see_its_result(device):
     assert out.tolist() == [list(range(10, 266)), list(range(20, 276))]
 
 
+def test_a_replicated_loop_adds_and_stores_once(lower, device):
+    @T.prim_func
+    def kernel(counts: T.Tensor((2,), "int32"), out: T.Tensor((2, 256), "int32")):
+        with T.Kernel(1, threads=128):
+            level = T.alloc_fragment((2,), "int32")
+            for i in T.Parallel(2):
+                level[i] = i + 3
+                T.atomic_add(counts[i], level[i])
+            for i, j in T.Parallel(2, 256):
+                out[i, j] = level[i]
+
+    assert lower(kernel).kernel.shared_bytes == 0
+    counts = torch.zeros(2, dtype=torch.int32, device=device)
+    assert tilelang.compile(kernel, out_idx=[1])(counts).tolist() == [[3] * 256, [4] * 256]
+    assert counts.tolist() == [3, 4]
+
+
 def test_a_reduced_value_can_steer_a_loop(device):
     @T.prim_func
     def kernel(x: T.Tensor((200,), "int32"), y: T.Tensor((200,), "int32")):

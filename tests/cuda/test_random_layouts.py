@@ -39,13 +39,13 @@ class Writer:
         self.tiles.append(tile)
         return tile
 
-    def tensor(self, values):
-        buffer = ir.tensor(f"tensor{len(self.arguments)}", self.dtype, values.shape)
-        self.arguments[buffer] = values.astype(TYPES[self.dtype])
+    def tensor(self, values, dtype=None):
+        buffer = ir.tensor(f"tensor{len(self.arguments)}", dtype or self.dtype, values.shape)
+        self.arguments[buffer] = values.astype(TYPES[buffer.dtype])
         return buffer
 
     def pick(self, least_rank=0):
-        found = [tile for tile in self.tiles[-5:] if len(tile.shape) >= least_rank]
+        found = [tile for tile in self.tiles if len(tile.shape) >= least_rank][-4:]
         return self.random.choice(found) if found else self.load()
 
     def as_fragment(self, tile):
@@ -63,6 +63,23 @@ class Writer:
         tile = self.new(np.pad(self.arguments[source], [(0, a - b) for a, b in zip(shape, stored, strict=True)]))
         self.b.emit(ir.Copy(ir.Region(source.at(*[0] * len(shape)), shape, tuple(range(len(shape)))), tile.region))
         return tile
+
+    def product(self):
+        """An anchor for layouts, in a loop that may be pipelined and may hold other work."""
+        m, n, trips = self.random.choice([16, 64, 64]), self.random.choice([8, 24, 32]), self.random.choice([1, 3])
+        sources = [self.tensor(self.data.integers(-3, 4, (rows, trips * 32)), ir.INT8) for rows in (m, n)]
+        a, b = (self.b.allocate("operand", ir.INT8, (rows, 32), ir.Scope.SHARED) for rows in (m, n))
+        total = self.b.allocate("total", ir.INT32, (m, n), ir.Scope.FRAGMENT)
+        self.b.fill(total.region, 0)
+        with self.b.for_("step", trips, stages=self.random.choice([0, 2, 3])) as step:
+            for source, tile in zip(sources, (a, b), strict=True):
+                self.b.emit(ir.Copy(ir.Region(source.at(0, step * 32), tile.extents, (0, 1)), tile.region))
+            self.b.emit(ir.Matmul(a.region, b.region.transposed(), total.region))
+            other_work = self.addition() if self.random.random() < 0.5 else lambda: None
+        for _ in range(trips):
+            other_work()
+        left, right = (self.arguments[source].astype(np.int32) for source in sources)
+        self.b.emit(ir.Copy(total.region, self.new(left @ right.T).region))
 
     def indexing(self, shape, extents):
         """A function from a loop's coordinates, as expressions or as arrays, to indices within some extents."""
@@ -123,7 +140,6 @@ class Writer:
 
     def update(self):
         """A loop of additions, some of them skipped by a branch or a jump."""
-        self.pick(1)
         trips, script = self.random.choice([1, 1, 2, 4]), []
         with self.b.for_("trip", trips) as trip:
             for _ in range(self.random.randint(1, 4)):
@@ -215,18 +231,9 @@ class Writer:
 
     def program(self):
         self.load()
-        steps = [
-            self.load,
-            self.update,
-            self.update,
-            self.serial_sum,
-            self.gather,
-            self.scan,
-            self.by_threads,
-            self.in_a_group,
-        ]
+        rare = [self.load, self.serial_sum, self.gather, self.scan, self.by_threads, self.in_a_group]
         for _ in range(self.random.randint(2, 7)):
-            self.random.choice([*steps, *[self.elementwise, self.reduce] * 2])()
+            self.random.choice([*rare, *[self.elementwise, self.reduce, self.update, self.product] * 2])()
         for tile in self.tiles[-3:]:
             self.save(tile)
         ids = tuple(ir.index_var(f"block{axis}", 1) for axis in range(3))

@@ -10,6 +10,7 @@ from tegula import ir
 from tegula.cuda.copies import copy_as_parallel
 from tegula.cuda.frame import fragment
 from tegula.cuda.groups import Group
+from tegula.cuda.hazards import touches
 from tegula.cuda.inference.sites import Serial, Site, map_sites
 from tegula.cuda.ownership import Use, holder, image, overwrites, preimage, serves, serves_by_shuffle
 from tegula.errors import Loc
@@ -54,12 +55,14 @@ def _shared_twin(buffer: ir.Buffer, loc: Loc) -> ir.Buffer:
     return replace(twin, tiling=tiling) if fits else twin
 
 
-def _runs_once_only(loop: ir.Parallel) -> bool:
+def _runs_once_only(loop: ir.Parallel, group: Group) -> bool:
     """Whether two threads that ran the same trip could come to different values."""
-    effects = ir.effects(loop)
-    written = {buffer for buffer in effects.writes if buffer.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED)}
-    may_alias = all(any(b.scope is ir.Scope.GLOBAL for b in side) for side in (written, effects.reads))
-    return bool(may_alias or written & effects.reads)
+    found = list(touches(loop, group))
+    written = {touch.buffer.root for touch in found if touch.kind != "read"}
+    seen = {t.buffer.root for t in found if t.kind == "read" or ir.bound_by(t.stmt) or t.indices is None}
+    may_alias = all(any(buffer.scope is ir.Scope.GLOBAL for buffer in side) for side in (written, seen))
+    polls = any(isinstance(touch.stmt, ir.Atomic) and touch.stmt.op == "load" for touch in found)
+    return bool(may_alias or polls or written & seen)
 
 
 class _Plan:
@@ -88,7 +91,7 @@ class _Plan:
         assert layout is not None
         if isinstance(stmt, ir.Reduce | ir.Scan):
             return self._with_operands_in(layout, stmt)
-        once = isinstance(stmt, ir.Parallel) and layout.copy_count > 1 and _runs_once_only(stmt)
+        once = isinstance(stmt, ir.Parallel) and layout.copy_count > 1 and _runs_once_only(stmt, site.group)
         unserved: dict[ir.Buffer, list[Use]] = defaultdict(list)
         for use in site.uses:
             if (once and use.writes) or not serves(layout, self.layouts[use.fragment], use):
