@@ -23,6 +23,8 @@ from tegula import cpu
 
 TILE_M, TILE_N, TILE_K = 128, 256, 64
 EPSILON = 1e-6
+TURN_SECONDS = 0.05
+"""Long enough for the idle threads of the other side to stop spinning."""
 
 
 @triton.jit
@@ -202,7 +204,8 @@ def best_times(calls, clock, seconds):
     best, end = [float("inf")] * len(calls), time.perf_counter() + seconds
     while time.perf_counter() < end:
         for place, call in enumerate(calls):
-            for _ in range(3):
+            turn_end = time.perf_counter() + TURN_SECONDS
+            while time.perf_counter() < turn_end:
                 start = clock()
                 call()
                 best[place] = min(best[place], clock() - start)

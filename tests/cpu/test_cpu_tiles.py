@@ -1,5 +1,7 @@
 """Tile ops on the CPU, at sizes that leave remainders everywhere."""
 
+import threading
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -110,11 +112,16 @@ def test_a_copy_may_overlap_itself(sketch):
 
 
 def test_a_tile_may_be_larger_than_a_stack(sketch):
-    build, size = sketch(), 1 << 22
+    build, size = sketch(), 1 << 20
     tile = build.loaded(tensor := build.tensor(ir.INT32, size))
     with build.parallel((size,)) as (i,):
         build.store(tensor.at(i), tile[size - 1 - i])
-    build.launcher()(values := np.arange(size, dtype=np.int32))
+    launch, values = build.launcher(), np.arange(size, dtype=np.int32)
+    launch(values.copy())
+    usual = threading.stack_size(1 << 20)
+    (caller := threading.Thread(target=launch, args=[values])).start()
+    threading.stack_size(usual)
+    caller.join()
     np.testing.assert_array_equal(values, np.arange(size)[::-1])
 
 

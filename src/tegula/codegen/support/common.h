@@ -151,7 +151,9 @@ TG_FN float tg_widen_narrow(int bits, int width, int fraction, int bias, int spe
 //: tg_f32_to_${T}
 //| T width fraction bias limit nan = f16 16 10 15 0x47800000 0x7fff | e2m1 4 1 1 0x40c00000 7
 //| T width fraction bias limit nan = e4m3 8 3 7 0x43e00000 0x7f | e5m2 8 2 15 0x47600000 0x7f
-TG_FN ${T} tg_f32_to_${T}(float a) { return (${T})tg_round_narrow(a, ${width}, ${fraction}, ${bias}, ${limit}, ${nan}); }
+TG_FN ${T} tg_f32_to_${T}(float a) {
+  return (${T})tg_round_narrow(a, ${width}, ${fraction}, ${bias}, ${limit}, ${nan});
+}
 
 //: tg_${T}_to_f32
 //| T width fraction bias special = f16 16 10 15 0x7c00 | e4m3 8 3 7 0x7f | e5m2 8 2 15 0x7c | e2m1 4 1 1 8

@@ -82,7 +82,8 @@ static void run_blocks(Job* job, char* tiles) {
     for (int64_t block = first; block < first + count && block < job->blocks; ++block) {
       job->kernel->run(job->arguments, tiles, &fault, x, y, z);
       if (fault.message) {
-        if (!atomic_exchange(&job->failed, true)) job->fault = (Fault){fault.message, fault.file, fault.line, {x, y, z}};
+        fault.block[0] = x, fault.block[1] = y, fault.block[2] = z;
+        if (!atomic_exchange(&job->failed, true)) job->fault = fault;
         return;
       }
       if (++x == job->width) x = 0, ++y;
