@@ -134,6 +134,27 @@ def test_an_accumulator_meets_shared_memory_in_whole_matrices(transposed, lower,
     assert torch.equal(tilelang.compile(kernel, out_idx=[1])(a), expected)
 
 
+def test_a_thread_sees_what_its_warp_stored_for_it(device):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 64), "float16"), y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            kept = T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.copy(a, tile)
+            T.gemm(tile, tile, total, clear_accum=True)
+            for _ in T.serial(2):
+                T.copy(total, kept)
+                for i, j in T.Parallel(64, 64):
+                    if j < 5:
+                        total[i, j] += kept[i, j]
+            T.copy(total, y)
+
+    a = torch.randint(-2, 3, (64, 64), device=device).half()
+    expected = a.float() @ a.float() * torch.where(torch.arange(64, device=device) < 5, 4, 1)
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(a), expected)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_atomic_additions_go_in_vectors(dtype, lower, device):
     @T.prim_func

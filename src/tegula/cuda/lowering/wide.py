@@ -158,4 +158,7 @@ def _move_matrices(nest: Nest, plan: Matrices, stmt: ir.Store) -> None:
     address = ir.substitute(shared, shifts)
     args = (registers, address) if plan.kind == "load" else (address, registers)
     call = ir.Call("ldmatrix" if plan.kind == "load" else "stmatrix", args, (plan.count, int(plan.transposed)))
+    # Accesses by an element's own thread get no barrier, but here the whole warp makes them.
+    frame.b.call("sync_warp", ir.Const(-1, ir.UINT32))
     replace(nest, digits=plan.digits[1 + len(numbering) :]).emit([call])
+    frame.b.call("sync_warp", ir.Const(-1, ir.UINT32))
