@@ -33,7 +33,8 @@ class Index:
     step: int = 0
     shift: int = 0
     checks: str = "<>"
-    """Which of the tensor's bounds a Triton mask tests: the lower (`<`), the upper (`>`); or `%` to wrap around."""
+    """Which of the tensor's bounds a Triton mask tests: the lower (`<`), the upper (`>`). Or a clamp: `%` wraps around
+    the tensor, `=` around the outputs, and `?` gives zero past the outputs."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,13 @@ class Branch:
     condition: object
     body: tuple
     otherwise: tuple
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Leave the innermost loop, if a condition holds."""
+
+    condition: object
 
 
 @dataclass(frozen=True)
@@ -171,6 +179,7 @@ class _Generator:
             "dot": self.has_dots * (2 + 3 * loops),
         }
         weights |= {"loop": 4 / (1 + 5 * loops), "branch": 1} if depth < 2 else {}
+        weights["leave"] = 0.5 * bool(loops)
         (kind,) = rng.choices(list(weights), list(weights.values()))
         tile, other = rng.sample(("t0", "t1", "t2"), 2)
         match kind:
@@ -190,6 +199,8 @@ class _Generator:
                 return Store(0, self.expr("float32", "ij", loops, 1), rng.random() < 0.3)
             case "dot":
                 return self.dot(tile, other, loops)
+            case "leave":
+                return Leave(Op("lt", (pick("px", "n", 1), f"s{loops - 1}")))
             case "loop":
                 trips = pick(0, 1, 2, 3, 5, "n", "n", "px", Op("add", ("px", 1)), Op("sub", ("n", "px")))
                 body = self.block(loops + 1, depth + 1, rng.randint(1, 5))
@@ -219,6 +230,10 @@ class _Generator:
             )
             for axis, size in enumerate(shape)
         )
+        if len(checks) > 2 and self.language == "triton" and self.rng.random() < 0.3:
+            axis = pick(0, 1)
+            clamped = Index(pick(0, self.tile[0]) if axis else self.tile[0], checks=pick("=", "?"))
+            starts = (starts[0], clamped) if axis else (clamped, starts[1])
         filled = style in ("plain", "moved bound", "advanced", "elements")
         return Window(tensor, shape, starts, pick(0, 0, 0, -2) if filled else 0, style)
 
@@ -274,7 +289,9 @@ def _arity(name):
 def smaller(node):
     """Programs that are one step simpler than this one, the boldest steps first."""
     if isinstance(node, tuple):
-        if node and all(isinstance(item, Assign | Load | Store | Combine | Dot | Loop | Branch) for item in node):
+        if node and all(
+            isinstance(item, Assign | Load | Store | Combine | Dot | Loop | Branch | Leave) for item in node
+        ):
             yield from (node[:at] + node[at + 1 :] for at in range(len(node)))
             yield from (
                 node[:at] + item.body + node[at + 1 :] for at, item in enumerate(node) if isinstance(item, Branch)

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Load, Loop, Op, Store
+from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Leave, Load, Loop, Op, Store
 
 UNTOUCHED = 77
 _EXACT = {"float16": 1 << 11, "bfloat16": 1 << 8, "float32": 1 << 24, "int32": 1 << 31, "int64": 1 << 62}
@@ -75,7 +75,8 @@ class _Instance:
             at = np.expand_dims(
                 self.px * start.block + trip * start.step + start.shift + np.arange(window.shape[axis]), 1 - axis
             )
-            at = np.fmod(at, size) if start.checks == "%" else at
+            edge = self.outputs[0].shape[1 + axis]
+            at = {"%": np.fmod(at, size), "=": np.fmod(at, edge), "?": at * (at < edge)}.get(start.checks, at)
             inside = ((at >= 0) | ("<" not in start.checks)) & ((at < size) | (">" not in start.checks))
             if (inside & ((at < -MARGIN) | (at >= size + MARGIN))).any():
                 raise Unsuitable
@@ -84,6 +85,7 @@ class _Instance:
         return np.where(mask, self.inputs[window.tensor][self.py][tuple(indices)], window.fill).astype(np.float64)
 
     def run(self, block, loops, trip):
+        """Whether the block leaves its loop."""
         for stmt in block:
             match stmt:
                 case Assign(target, value):
@@ -102,9 +104,14 @@ class _Instance:
                 case Loop(trips, step, _, body):
                     for count in range(int(self.expr(trips))):
                         self.values[f"s{loops}"] = count * step
-                        self.run(body, loops + 1, count)
+                        if self.run(body, loops + 1, count):
+                            break
                 case Branch(condition, body, otherwise):
-                    self.run(body if self.expr(condition) else otherwise, loops, trip)
+                    if self.run(body if self.expr(condition) else otherwise, loops, trip):
+                        return True
+                case Leave(condition) if self.expr(condition):
+                    return True
+        return False
 
     def dot(self, stmt, trip):
         left = self.values[stmt.left] if isinstance(stmt.left, str) else self.window(stmt.left, trip)

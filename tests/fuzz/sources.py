@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from itertools import count
 
-from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Load, Loop, Op, Store
+from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Leave, Load, Loop, Op, Store
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "//", "mod": "%", "and": "&", "xor": "^", "shl": "<<", "shr": ">>",
@@ -78,6 +78,9 @@ class _Writer:
                     for head, side in ((f"if {self.expr(condition)}:", body), ("else:", otherwise)):
                         with self.under(head):
                             self.block(side)
+                case Leave(condition):
+                    with self.under(f"if {self.expr(condition)}:"):
+                        self.line("break")
                 case Assign() | Load() | Store() | Combine() | Dot():
                     getattr(self, type(stmt).__name__.lower())(stmt)
 
@@ -139,7 +142,8 @@ class _Triton(_Writer):
         ):
             coords, extent = f"tl.arange(0, {size}){lift}", f"{x}_{axis}s"
             at = f"({self.start(index, not advanced)} + {coords})"
-            offsets.append(f"{at} % {extent} * {x}_{axis}" if index.checks == "%" else f"{at} * {x}_{axis}")
+            clamps = {"%": f"{at} % {extent}", "=": f"{at} % y0_{axis}s", "?": f"tl.where({at} < y0_{axis}s, {at}, 0)"}
+            offsets.append(f"{clamps.get(index.checks, at)} * {x}_{axis}")
             below = (
                 f"{coords} < {extent} - ({start})"
                 if window.style == "moved bound"
@@ -169,7 +173,7 @@ class _Triton(_Writer):
         value = self.expr(stmt.value, "ij")
         place, mask = (
             f"{y} + py * {y}_batch + {rows} * {y}_row + j[None, :]",
-            f"({rows} < {y}_rows) & (j[None, :] < {y}_cols)",
+            f"({rows} < y0_rows) & (j[None, :] < y0_cols)",
         )
         self.line(f"tl.{'atomic_add' if stmt.atomic else 'store'}({place}, {value}, {mask})")
 
