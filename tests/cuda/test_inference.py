@@ -172,6 +172,26 @@ def test_a_fragment_that_the_block_only_clears_lives_with_the_group_that_uses_it
     assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), x.sum(0))
 
 
+def test_part_of_a_group_can_work_on_the_result_of_its_product(device):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 64), "float16"), y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            peak = T.alloc_fragment((64,), "float32")
+            T.copy(a, tile)
+            T.gemm(tile, tile, total, clear_accum=True)
+            if T.get_thread_binding() < 32:
+                T.reduce_max(total, peak, dim=1)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] -= peak[i]
+            T.copy(total, y)
+
+    a = torch.randint(-2, 3, (64, 64), device=device).half()
+    product = a.float() @ a.float()
+    assert torch.equal(tilelang.compile(kernel, out_idx=[1])(a), product - product.amax(1, keepdim=True))
+
+
 def test_a_tile_op_that_only_some_threads_reach_is_refused(lower):
     @T.prim_func
     def kernel(x: T.Tensor((256,), "float32"), y: T.Tensor((256,), "float32")):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tegula import ir
 from tegula.cuda.copies import copy_as_parallel
-from tegula.cuda.groups import Group
+from tegula.cuda.groups import Group, side_by_side
 from tegula.cuda.inference.sites import Serial, fragments_of, map_sites
 from tegula.errors import CompileError
 from tegula.passes.cleanup import jumps
@@ -41,6 +42,9 @@ def _are_apart(groups: Collection[Group]) -> bool:
 def settle_homes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Afterwards each fragment is used by one group, or by groups of one size that each have a tile of their own."""
     users = _users(kernel)
+    if any(len(user.groups) > len(user.bound) > 0 for user in users.values()):
+        kernel = replace(kernel, body=tuple(_lent(kernel.body, Group(0, kernel.threads), users, context)))
+        users = _users(kernel)
     if any(len(user.groups) > len(user.homes) > 0 for user in users.values()):
         kernel = map_sites(kernel, lambda stmt, group, _: _narrowed(stmt, group, users))
         users = _users(kernel)
@@ -82,6 +86,27 @@ def _users(kernel: ir.Kernel) -> dict[ir.Buffer, _Users]:
 
     map_sites(kernel, note)
     return users
+
+
+def _lent(block: ir.Block, group: Group, users: dict[ir.Buffer, _Users], context: Context) -> Iterator[ir.Stmt]:
+    """What a group's products need in its registers, a part of the group uses as a copy in shared memory."""
+    for run in side_by_side(block):
+        stmts, loc = tuple(run), run[0].loc
+        twins: dict[ir.Buffer, ir.Buffer] = {}
+        if group.inside(run[0]) != group and not jumps(stmts):
+            held = [buffer for buffer in ir.buffers(stmts) if buffer in users and list(users[buffer].bound) == [group]]
+            twins = {buffer: replace(buffer, scope=ir.Scope.SHARED, layout=None) for buffer in held}
+        written = ir.effects(*stmts).writes
+        for buffer, twin in twins.items():
+            context.remark(
+                f"{buffer.name} passes through shared memory: only some threads use it here", loc, missed=True
+            )
+            yield copy_as_parallel(ir.Copy(buffer.region, twin.region, loc=loc))
+        if twins:
+            stmts = ir.replace_buffers(ir.transform(stmts, partial(_with_own_operands, demoted=twins)), twins)
+        for stmt in stmts:
+            yield ir.map_blocks(stmt, partial(_lent, group=group.inside(stmt), users=users, context=context))
+        yield from (copy_as_parallel(ir.Copy(t.region, b.region, loc=loc)) for b, t in twins.items() if b in written)
 
 
 def _narrowed(stmt: ir.Stmt, group: Group, users: dict[ir.Buffer, _Users]) -> list[ir.Stmt]:
