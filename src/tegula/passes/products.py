@@ -27,14 +27,15 @@ def fold_zero_fills(kernel: ir.Kernel) -> ir.Kernel:
                 zeroed.clear()
             for buffer in ir.effects(stmt).touches:
                 zeroed.pop(buffer, None)
-            if (cleared := _cleared(stmt)) is not None:
+            if (cleared := cleared_by(stmt)) is not None:
                 zeroed[cleared] = place
         return list(done.values())
 
     return replace(kernel, body=tuple(fold(kernel.body)))
 
 
-def _cleared(stmt: ir.Stmt) -> ir.Buffer | None:
+def cleared_by(stmt: ir.Stmt) -> ir.Buffer | None:
+    """The fragment, if the statement does nothing but set all of one to zero."""
     store = only_store(replace(stmt, layout=None) if isinstance(stmt, ir.Parallel) else stmt)
     if store and store.target.buffer.scope is ir.Scope.FRAGMENT and store.value is ir.Const(0, store.value.dtype):
         return store.target.buffer

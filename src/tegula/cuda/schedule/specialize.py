@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tegula import ir
+from tegula.cuda.schedule.clearing import clear_in_first_trip
 from tegula.cuda.schedule.exchange import alternate_operands
 from tegula.cuda.schedule.feeds import Feed
 from tegula.cuda.schedule.grid import Residency, plan_residency, reorder_blocks, sharing_band
@@ -103,7 +104,7 @@ def _consumer(
 
     def finished(body: ir.Block) -> tuple[ir.Block, int, Allowance]:
         peeled = fold_zero_fills(peel_masks(replace(kernel, body=body), context))
-        body = place_waits(peeled.body)
+        body = place_waits(clear_in_first_trip(peeled.body, context))
         needed = registers_needed(body)
         return lower_handovers(body, kernel.thread), needed, allowance(gpu, kernel.threads, budget.blocks, needed)
 
