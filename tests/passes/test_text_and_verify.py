@@ -71,6 +71,7 @@ def tile_op_in_parallel(sketch):
         (use_after_loop, "outside its scope"),
         (tile_op_in_parallel, "inside a parallel loop"),
         (lambda s: s.emit(ir.Store(s.result.at(0, 0), ir.ONE)), "is stored to a float32"),
+        (lambda s: s.emit(ir.Let(s.let("x", s.n), s.n)), "bound again"),
         (lambda s: s.emit(ir.Break()), "no loop"),
         (lambda s: s.let("x", ir.apply("sqrt", s.n)), "sqrt does not take int32"),
         (lambda s: s.emit(ir.Threads(64, 128, ())), "not among"),

@@ -231,7 +231,7 @@ def _as_digit(term: Expr) -> tuple[Expr, int, int | None]:
     """Read a term as `x // weight % base`, with no base if it has no remainder."""
     base = None
     if isinstance(term, Apply) and term.op == "floormod" and isinstance(term.args[1], Const):
-        term, base = term.args[0], term.args[1].value
+        base, term = term.args[1].value, term.args[0]
     if isinstance(term, Apply) and term.op == "floordiv" and isinstance(term.args[1], Const):
         return term.args[0], term.args[1].value, base
     return term, 1, base

@@ -38,6 +38,7 @@ class _Place:
 def verify(kernel: Kernel) -> None:
     """Raise `InternalError` at the first statement that breaks a rule of the IR."""
     local = {var for stmt in walk(kernel.body) for var in bound_by(stmt)}
+    local -= {*kernel.block_ids, kernel.thread}  # a persistent kernel binds its own block ids
     checked: set[Expr] = set()
 
     def check(block: Block, visible: set[Var], place: _Place) -> None:
@@ -46,6 +47,7 @@ def verify(kernel: Kernel) -> None:
             operands = expressions(stmt)
             unbound = {var for operand in operands for var in operand.vars if var in local and var not in visible}
             faults = [f"{var.name} is used outside its scope" for var in unbound]
+            faults += [f"{var.name} is bound again inside its own scope" for var in bound_by(stmt) if var in visible]
             for node in nodes(*operands, skip=checked.__contains__):
                 checked.add(node)
                 faults += _node_faults(node)
@@ -58,8 +60,7 @@ def verify(kernel: Kernel) -> None:
             if not blocks(stmt):
                 visible.update(bound_by(stmt))
 
-    # A persistent kernel binds its own block ids.
-    check(kernel.body, {*kernel.block_ids, kernel.thread}, _Place(range(kernel.threads)))
+    check(kernel.body, set(), _Place(range(kernel.threads)))
 
 
 def _inside(stmt: Stmt, place: _Place) -> _Place:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tegula.ir.buffer import Buffer, Region
 from tegula.ir.expr import FALSE, Access, Address, Expr, Load, Var, nodes, rewrite, substitute
@@ -14,16 +14,21 @@ from tegula.ir.kernel import Kernel
 from tegula.ir.stmt import Block, Combiner, Matmul, Role, Stmt
 
 _S = TypeVar("_S", bound=Stmt)
+_T = TypeVar("_T")
 _NO_ROLE = Role(0)
 
 
-@cache
+def _once_for_each(describe: Callable[[type[Stmt]], _T]) -> Callable[[type[Stmt]], _T]:
+    return cast("Callable[[type[Stmt]], _T]", cache(describe))
+
+
+@_once_for_each
 def roles(kind: type[Stmt]) -> tuple[tuple[str, Role], ...]:
     """The name and the role of each field of an op, but for its location."""
     return tuple((f.name, f.metadata.get("role", _NO_ROLE)) for f in dataclasses.fields(kind) if f.name != "loc")
 
 
-@cache
+@_once_for_each
 def _block_fields(kind: type[Stmt]) -> tuple[str, ...]:
     return tuple(name for name, role in roles(kind) if role is Role.BLOCK)
 
