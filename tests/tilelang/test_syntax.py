@@ -205,3 +205,25 @@ def test_long_sums_and_long_chains_of_branches(tmp_path):
     x = np.array([37, 0, 0], np.int32)
     tilelang.compile(scope["kernel"])(x)
     assert x.tolist() == [37, 37 * 37, sum(37 ^ n for n in range(1000))]
+
+
+def test_negative_lanes_of_an_index_count_from_the_end(device):
+    @tilelang.jit
+    def kernel(x: T.Tensor((8,), T.int32), start: T.int32):
+        out = T.empty((4,), T.int32)
+        with T.Kernel(1, threads=1):
+            out[0:4] = x[T.Ramp(start, 1, 4)]
+        return out
+
+    assert kernel(ints(range(8), device), -2).tolist() == [6, 7, 0, 1]
+
+
+def test_infinity_of_an_8_bit_float(device):
+    @tilelang.jit
+    def kernel():
+        out = T.empty((4,), T.float8_e5m2)
+        with T.Kernel(1):
+            T.fill(out, T.infinity(T.float8_e5m2))
+        return out
+
+    assert kernel().float().tolist() == [np.inf] * 4

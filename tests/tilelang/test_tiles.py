@@ -272,7 +272,7 @@ def test_tensors_made_from_a_table_of_pointers(device):
             T.copy(T.make_tensor(table[which], (length,), T.float32), out[which, :])
 
     rows, out = [whole(24, device=device, seed=seed) for seed in range(2)], torch.zeros(2, 24, device=device)
-    kernel(torch.tensor([row.data_ptr() for row in rows], device=device), out, 24)
+    kernel(torch.tensor([row.data_ptr() for row in rows], device=device), out.data_ptr(), 24)
     same(out, torch.stack(rows))
 
 

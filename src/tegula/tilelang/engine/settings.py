@@ -9,6 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.passes.context import Options
+from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.transform import PassConfigKey as Key
@@ -23,7 +24,7 @@ def output_places(func: PrimFunc, out_idx: Any) -> list[int]:
             "out_idx conflicts with the tensors that the function returns", "drop out_idx", func.program.loc
         )
     for place in places:
-        if not -count <= place < count or not isinstance(func.program.params[place], ir.Buffer):
+        if not -count <= place < count or not isinstance(func.params[place], Buffer):
             message = f"out_idx={out_idx} must name tensors among the {count} parameters of {func.program.name}"
             raise KernelError(message, loc=func.program.loc)
     return [place % count for place in places] or list(range(passed, count))

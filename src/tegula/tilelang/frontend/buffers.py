@@ -128,13 +128,21 @@ class Buffer:
     def __getitem__(self, key: Any) -> Any:
         keys = self._keys(key)
         if count := max((len(key.lanes()) for key in keys if isinstance(key, HasLanes)), default=0):
-            return Gather([self[row] for row in zip(*(lanes_of(key, count) for key in keys), strict=True)])
+            columns = [self._lanes(key, axis, count) for axis, key in enumerate(keys)]
+            return Gather([self[row] for row in zip(*columns, strict=True)])
         if any(isinstance(key, slice) for key in keys):
             spans = [self._span(key, axis) for axis, key in enumerate(keys)]
             return BufferRegion(self, tuple(start for start, _ in spans), tuple(extent for _, extent in spans))
         indices = tuple(self._index(key, axis) for axis, key in enumerate(keys))
         self._check_bounds(indices)
         return self.element(indices)
+
+    def _lanes(self, key: Any, axis: int, count: int) -> list[Any]:
+        """Any negative lane of a vector of indices counts from the end, even where only the launch can tell."""
+        if not isinstance(key, HasLanes):
+            return [key] * count
+        lanes = map(index_of, lanes_of(key, count))
+        return [simplify(ir.select(lane < 0, lane + self.extents[axis], lane)) for lane in lanes]
 
     def element(self, indices: Indices) -> Any:
         return BufferLoad(self, indices) if self.dtype.lanes == 1 else VectorLoad(self, indices)

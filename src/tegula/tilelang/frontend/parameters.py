@@ -82,14 +82,24 @@ def declare(name: str, annotation: Any) -> Any:
     return value
 
 
-def tensor_at(pointer: Any, shape: Any, dtype: Any, strides: Any = None) -> Buffer:
-    """A tensor at an address. Given a pointer parameter outside any kernel, it becomes that parameter's type."""
+def match(pointer: Any, shape: Any, dtype: Any, strides: Any = None) -> Buffer:
+    """Make a pointer parameter a tensor, so that each call's argument is checked and gives its sizes."""
     trace = current()
     name = next((name for name, param in trace.params.items() if param is pointer), None)
-    if name is not None and not trace.nests:
-        buffer = trace.params[name] = global_buffer(name, shape, dtype, strides, pointer.expr)
-        buffer.is_named = True
-        return buffer
+    if name is None:
+        return tensor_at(pointer, shape, dtype, strides)
+    buffer = trace.params[name] = global_buffer(name, shape, dtype, strides, pointer.expr)
+    buffer.is_named = True
+    return buffer
+
+
+def tensor_at(pointer: Any, shape: Any, dtype: Any, strides: Any = None) -> Buffer:
+    """A tensor at an address. A pointer parameter stays one, unless only its argument can give the sizes."""
+    trace = current()
+    if not trace.nests and any(param is pointer for param in trace.params.values()):
+        given = {var for param in trace.params.values() for var in to_ir(param).vars}
+        if any(not size.vars <= given for size in (*sizes_of(shape), *sizes_of(strides or ()))):
+            return match(pointer, shape, dtype, strides)
     address = trace.snapshot("address", ir.cast(pointer.expr, ir.ADDRESS))
     buffer = global_buffer("tensor", shape, dtype, strides, address)
     fixed = [

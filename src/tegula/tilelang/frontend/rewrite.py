@@ -254,7 +254,7 @@ def _parse(key: _Identity) -> ast.FunctionDef:
     try:
         lines, first = inspect.getsourcelines(code)
     except OSError:
-        hint = "define it in a file or a notebook cell, not in a string or at the bare prompt"
+        hint = "define it in a file or a notebook cell, not in a string, under %%time or at the bare prompt"
         raise KernelError(f"the source of {code.co_name} is not available", hint, place) from None
     indented = lines[0][0].isspace()
     top = ast.parse("if 1:\n" * indented + "".join(lines)).body[0] if code.co_name != "<lambda>" else None

@@ -5,6 +5,7 @@ from typing import Any
 from tegula.tilelang.frontend.dtypes import DataType, names
 
 dtype = get_tvm_dtype = DataType
+_all_dtypes = names()
 
 
 def __getattr__(name: str) -> Any:
@@ -14,6 +15,6 @@ def __getattr__(name: str) -> Any:
         return {
             value: str(value).removeprefix("torch.") for value in vars(torch).values() if type(value) is torch.dtype
         }
-    if name in names():
+    if name in _all_dtypes:
         return DataType(name)
     raise AttributeError(f"there is no data type {name}")

@@ -252,6 +252,8 @@ def infinity(dtype: Any) -> PrimExpr:
     kind = DataType(dtype)
     if not kind.element.is_float:
         raise KernelError(f"{kind} has no infinity", "use T.max_value")
+    if kind.element is ir.FLOAT8_E5M2:  # a constant of this type saturates
+        return wrap(ir.bitcast(ir.Const(0x7C, ir.UINT8), kind.element))
     return wrap(ir.Const(math.inf, kind.element))
 
 

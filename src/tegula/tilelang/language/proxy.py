@@ -7,7 +7,7 @@ from typing import Any
 
 from tegula.tilelang.frontend import buffers
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.parameters import Handle, global_buffer, tensor_at
+from tegula.tilelang.frontend.parameters import Handle, global_buffer, match, tensor_at
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import size_symbol
 from tegula.tilelang.language.customize import alias
@@ -66,7 +66,7 @@ def match_buffer(
     param: Any, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, **hints: Any
 ) -> buffers.Buffer:
     """Give a `T.handle` parameter its shape and type."""
-    return make_tensor(param, shape, dtype, strides)
+    return (match if isinstance(param, Handle) else make_tensor)(param, shape, dtype, strides)
 
 
 def _names(text: str) -> list[str]:

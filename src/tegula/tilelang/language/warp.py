@@ -60,7 +60,11 @@ def shfl_sync(value: Any, srcLane: Any, width: Any = WARP, mask: Any = _ALL) -> 
 
 
 def _with_mask_first(mode: str) -> Callable[..., Any]:
-    return lambda mask, value, lane, width, warp_size=WARP: _shuffle(value, lane, mode=mode, width=width, mask=mask)
+    def shuffle(mask: Any, value: Any, lane: Any, width: Any, warp_size: int = WARP) -> Any:
+        """Another lane's value, with the arguments in TVM's order."""
+        return _shuffle(value, lane, mode=mode, width=width, mask=mask)
+
+    return shuffle
 
 
 tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_with_mask_first, ("idx", "up", "down"))
