@@ -20,7 +20,6 @@ from pathlib import Path
 from tegula import dropin
 from tegula.errors import TegulaError
 from tegula.explain import Report, standin
-from tegula.explain.terminal import as_text
 from tegula.explain.wording import counted
 from tegula.runtime import Place
 from tegula.runtime.watching import Launch, watched_by
@@ -59,6 +58,8 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.refuse("name a script, or a module after -m")
     if not arguments.module and not os.path.isfile(program[0]):
         arguments.refuse(f"there is no script {program[0]!r}; a module goes after -m")
+    if arguments.first is not None and arguments.first < 1:
+        arguments.refuse("--first takes at least 1")
     page = Path(arguments.html).absolute() if arguments.html else None
     if page and (not page.parent.is_dir() or page.is_dir() or page.suffix == ".py"):
         arguments.refuse(f"--html takes a file in an existing folder, and no Python file, not {arguments.html!r}")
@@ -70,8 +71,8 @@ def execute(arguments: argparse.Namespace) -> int:
     stand_in = standin.StandIn(_say_left_out, math.inf if arguments.run_all else standin.BUDGET)
 
     def watcher(launch: Launch) -> Place | None:
-        for kernel in report.add(launch) if arguments.kernel in launch.program.name else ():
-            print(f"\n{as_text(kernel)}", file=sys.__stdout__, flush=True)
+        if arguments.kernel in launch.program.name:
+            report.add(launch)
         if arguments.first is not None and len(report.kernels) >= arguments.first:
             raise _Enough
         return stand_in.place(launch) if launch.place.target.kind == "emulator" else launch.place
@@ -82,7 +83,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
             modes.enter_context(Thrift(stand_in))
         status = _run(program, arguments.module, stand_in)
-    return _conclude(report, program[0], page, arguments.kernel) or status
+    status = _conclude(report, program[0], page, arguments.kernel) or status
+    if not stand_in.has_values:
+        _say("the script's results were neither computed nor checked, whatever it printed")
+    return status
 
 
 def _take_options(arguments: argparse.Namespace) -> list[str]:
@@ -152,10 +156,10 @@ def _failure(error: BaseException, has_values: bool) -> int:
 
 
 def _conclude(report: Report, title: str, page: Path | None, pattern: str) -> int:
-    sys.stdout.flush()
     if not report.kernels:
         _say(f"{title} launched no kernel" + f" whose name contains {pattern!r}" * bool(pattern))
         return 1
+    print(f"\n{report}", flush=True)
     if page:
         try:
             page.write_text(report.html(os.path.basename(title)), encoding="utf-8", errors="replace")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tegula import compiler, ir
 from tegula.compiler import Translation
+from tegula.cuda.schedule.feeds import schedules_itself
 from tegula.errors import ToolchainError
 from tegula.explain import listings, misses
 from tegula.explain.devices import Device, block_limits
@@ -68,7 +69,7 @@ class Explanation:
     @property
     def guards(self) -> Guards:
         """What the code relies on, in words."""
-        return sort_guards(self.translation.context.guards)
+        return sort_guards(self.translation.context.guards, self.translation.written.grid)
 
     @cached_property
     def instructions(self) -> list[Instruction]:
@@ -102,7 +103,10 @@ class Explanation:
         if gpu is None or not (limits := self.limits):
             return [Figure("grid", shape, f"tasks, for {counted(self.device.multiprocessors, 'thread')}")]
         resident, warps = min(limits.values()), -(-kernel.threads // WARP)
-        detail = f"blocks, in {prod(grid) / max(resident * self.device.multiprocessors, 1):,.2f} waves"
+        room = max(resident * self.device.multiprocessors, 1)
+        detail = (
+            f"blocks, in {prod(grid) / room:,.1f} waves" if prod(grid) > room else f"blocks, with room for {room:,}"
+        )
         if prod(grid) != prod(asked):
             detail = f"tiles, shared among {counted(prod(grid), 'resident block')}"
         extra = kernel.threads - written.threads
@@ -145,9 +149,11 @@ def explain(launch: Launch, device: Device) -> list[Explanation]:
     for place, translation in enumerate(
         compiler.translate(launch.program, device.target, launch.options, launch.witness)
     ):
-        source = listings.excerpts(listings.places(translation.written))
+        source, loc = listings.excerpts(listings.places(translation.written)), translation.written.loc
         kernels.append(kernel := Explanation(translation, device, launch.witness, shown, source))
         found = [*misses.unpipelined_loops(translation), *misses.blocking_loads(translation)]
+        if translation.gpu and schedules_itself(translation.written):
+            found.append(Remark("it has waits or asynchronous work of its own, so it keeps its schedule", loc))
         if device.target.kind == "cuda" and _has_nvrtc():
             kernel.ptx, kernel.usage = listings.assemble(translation)
             if (failed := kernel.guards.failed) and any(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tegula import ir
 from tegula.explain.wording import expression
+from tegula.ir.simplify import simplify
 from tegula.passes.context import Disjoint, Guard
 
 _LONGEST = 400
@@ -21,8 +22,9 @@ class Guards(NamedTuple):
     """Inequalities that hold. They are many, and few launches break them."""
 
 
-def sort_guards(answers: Mapping[Guard, bool]) -> Guards:
-    """Those that follow from others are left out."""
+def sort_guards(answers: Mapping[Guard, bool], grid: Sequence[ir.Expr]) -> Guards:
+    """Those that follow from others are left out. Whether the grid uses an axis is asked with no hope either way."""
+    neutral = {simplify(ir.equal(extent, 1)) for extent in grid}
     guards = Guards([], [], [])
     multiples = {found: answer for guard, answer in answers.items() if (found := _multiple(guard))}
     for guard, answer in answers.items():
@@ -32,7 +34,8 @@ def sort_guards(answers: Mapping[Guard, bool]) -> Guards:
             if any((n % size if answer else size % n) == 0 for n in others):
                 continue
         is_bound = isinstance(guard, ir.Expr) and not (isinstance(guard, ir.Apply) and guard.op == "eq")
-        (guards.failed if not answer else guards.bounds if is_bound else guards.held).append(_words(guard, answer))
+        group = guards.failed if not answer and guard not in neutral else guards.bounds if is_bound else guards.held
+        group += [] if (words := _words(guard, answer)) in group else [words]
     return guards
 
 

@@ -50,7 +50,8 @@ def places(kernel: ir.Kernel) -> list[Loc]:
     """The source lines of a kernel's statements and buffers, and of the calls that led to them."""
     found: dict[Loc, None] = {}
     loc: Loc | None
-    for loc in (kernel.loc, *(stmt.loc for stmt in ir.walk(kernel.body))):
+    own = [buffer for buffer in ir.buffers(kernel.body) if buffer.scope is not ir.Scope.GLOBAL]
+    for loc in (kernel.loc, *(stmt.loc for stmt in ir.walk(kernel.body)), *(buffer.loc for buffer in own)):
         while loc and loc.line > 0:
             found[loc], loc = None, loc.caller
     return list(found)
@@ -80,7 +81,8 @@ def _functions(source: str) -> Iterator[range]:
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            yield range(min(part.lineno for part in (node, *node.decorator_list)), (node.end_lineno or 0) + 1)
+            first = min((decorator.lineno for decorator in node.decorator_list), default=node.lineno)
+            yield range(first, (node.end_lineno or first) + 1)
 
 
 def _files(translation: Translation) -> dict[str, str]:

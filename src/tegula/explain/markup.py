@@ -41,5 +41,5 @@ class Links:
 
     def label(self, *locs: Loc | None) -> Html:
         """The number of a line, or the range of several."""
-        numbers = sorted(loc.line for loc in locs if loc and loc.line) or [""]
-        return tag("span.at", str(numbers[0]), f"-{numbers[-1]}" * (numbers[0] != numbers[-1]))
+        numbers = sorted(loc.line for loc in locs if loc and loc.line)
+        return tag("span.at", "-".join(map(str, dict.fromkeys(numbers[:1] + numbers[-1:]))))

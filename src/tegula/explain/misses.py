@@ -32,16 +32,22 @@ def _advice() -> dict[str, str]:
 
 
 def unpipelined_loops(translation: Translation) -> Iterator[Remark]:
-    """Loops that load the operands of a product and were not asked to do so ahead. No pass considers these."""
-    kernel = translation.planned
-    if translation.gpu is None or schedules_itself(kernel):
+    """Loops that load the operands of a product, and none of them ahead."""
+    if translation.gpu is None or schedules_itself(translation.written):
         return
-    for loop in ir.walk(kernel.body):
-        if isinstance(loop, ir.For | ir.While):
-            operands = {side.buffer.root for s in loop.body if isinstance(s, ir.Matmul) for side in (s.a, s.b)}
-            loads = [effects for stmt in loop.body if not (effects := ir.effects(stmt)).writes.isdisjoint(operands)]
-            if any(buffer.scope is ir.Scope.GLOBAL for effects in loads for buffer in effects.reads):
-                yield Remark("this loop is not pipelined, so each product waits for its own loads", loop.loc, True)
+    for loop in ir.walk(translation.planned.body):
+        if not isinstance(loop, ir.For | ir.While) or any(map(_awaits_loads, ir.walk(loop.body))):
+            continue
+        operands = {side.buffer.root for s in loop.body if isinstance(s, ir.Matmul) for side in (s.a, s.b)}
+        loads = [effects for stmt in loop.body if not (effects := ir.effects(stmt)).writes.isdisjoint(operands)]
+        if any(buffer.scope is ir.Scope.GLOBAL for effects in loads for buffer in effects.reads):
+            asked = isinstance(loop, ir.For) and loop.stages
+            text = "could not be pipelined" if asked else "is not pipelined"
+            yield Remark(f"this loop {text}, so each product waits for its own loads", loop.loc, True)
+
+
+def _awaits_loads(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.name in ("cp_async_wait", "mbarrier_wait")
 
 
 def blocking_loads(translation: Translation) -> Iterator[Remark]:

@@ -103,7 +103,7 @@ def read_pipeline(translation: Translation) -> Pipeline:
 def _rings(body: ir.Block, asynchronous: set[Loc]) -> dict[ir.Buffer, Ring]:
     """The compiler's own rings, by each of their buffers and by their barriers."""
     members: dict[ir.Buffer, dict[ir.Buffer, None]] = {}
-    rings = {}
+    rings: dict[ir.Buffer, Ring] = {}
     for stmt in ir.walk(body):
         if isinstance(stmt, ir.Copy) and stmt.barrier is not None:
             members.setdefault(stmt.barrier.buffer, {})[stmt.target.buffer] = None
@@ -170,7 +170,7 @@ class _Reader:
                     "wgmma" if stmt.unit == "wgmma" else "mma.sync",
                     "=" if stmt.accumulate is ir.FALSE else "+=",
                 )
-                return self.step("product", f"{unit}  {c.buffer.name} {sign} {a.buffer.name} @ {b.buffer.name}", stmt)
+                return self.step("product", f"{unit}  {c.buffer.name} {sign} {_operand(a)} @ {_operand(b)}", stmt)
             case ir.MatmulWait(pending):
                 done = self.running[: max(len(self.running) - pending, 0)]
                 earlier = " of the trip before" if done and done[-1] in self.running[len(done) :] else ""
@@ -212,10 +212,16 @@ class _Reader:
         return self.step("barrier", stmt.name, stmt) if stmt.name.startswith(_MEETINGS) else None
 
 
+def _operand(region: ir.Region) -> str:
+    return region.buffer.name + ".T" * (region.axes[0] > region.axes[1])
+
+
 def _heading(loop: ir.For | ir.While) -> str:
     if isinstance(loop, ir.While):
         return f"while {expression(loop.condition, 48)}"
     if loop.var.name == "turn" and isinstance(loop.body[0], ir.Let) and loop.body[0].var.name == "tile":
         return "for each tile of this block"
-    bounds = [loop.start] * (loop.start.range.high != 0) + [loop.stop] + [loop.step] * (loop.step.range.high != 1)
+    bounds = [loop.start, loop.stop, loop.step]
+    if loop.step.range.high == 1:
+        bounds = [loop.stop] if loop.start.range[:2] == (0, 0) else bounds[:2]
     return f"for {loop.var.name} in range({', '.join(expression(bound, 28) for bound in bounds)})"

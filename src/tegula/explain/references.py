@@ -32,7 +32,7 @@ class Thrift(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in _PRODUCTS and "out" not in kwargs:
             tensors = [leaf for leaf in _pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-            if not self.stand_in.affords(_work(tensors), f"PyTorch's {name.strip('_')}"):
+            if not self.stand_in.affords(_work(name, tensors), f"PyTorch's {name.strip('_')}"):
                 shapes, keywords = _pytree.tree_map_only(torch.Tensor, _without_values, (args, kwargs))
                 return _zeros_like(function(*shapes, **keywords), tensors)
         if not self.stand_in.has_values and name in ("allclose", "equal", "isclose"):
@@ -40,11 +40,12 @@ class Thrift(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs)
 
 
-def _work(tensors: Sequence[Any]) -> float:
-    """As if the largest operand were multiplied by a square matrix of the next one's size."""
+def _work(name: str, tensors: Sequence[Any]) -> float:
+    """But for attention, as if the largest operand were multiplied by a square matrix of the next one's size."""
     largest, *rest = sorted(tensors, key=lambda tensor: -tensor.numel())
     other = rest[0] if rest else largest
-    return float(largest.numel() * math.sqrt(math.prod(other.shape[-2:])) / _PER_OPERATION.get(largest.dtype, 1))
+    depth = 2 * other.shape[-2] if name.endswith("attention") else math.sqrt(math.prod(other.shape[-2:]))
+    return float(largest.numel() * depth / _PER_OPERATION.get(largest.dtype, 1))
 
 
 def _without_values(tensor: Any) -> Any:

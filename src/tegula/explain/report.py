@@ -23,7 +23,7 @@ class Report:
     """One explanation for each variant of each kernel, in the order of their first launches.
 
     `target` is what to compile for: "cuda" for the launch's own GPU or else sm_90, "cuda:sm_80" and so on, or "cpu".
-    `str` gives the report as text, and a notebook shows it as a page.
+    It prints as text, and a notebook shows it as a page.
     """
 
     def __init__(self, target: str = "cuda") -> None:
@@ -34,8 +34,8 @@ class Report:
         self._variants: dict[tuple[ir.Program, Options, Place], list[list[Explanation]]] = defaultdict(list)
         self._lock = threading.Lock()
 
-    def add(self, launch: Launch) -> list[Explanation]:
-        """Count a launch. If it is the first of its variant, compile that afresh and give its explanations."""
+    def add(self, launch: Launch) -> None:
+        """Count a launch. If it is the first of its variant, compile that afresh and explain it."""
         device = device_for(self.target, launch.place)
         witness = replace(launch.witness, values={**launch.witness.values, ir.MULTIPROCESSORS: device.multiprocessors})
         with self._lock:
@@ -44,12 +44,11 @@ class Report:
                 if all(kernel.serves(witness) for kernel in variant):
                     for kernel in variant:
                         kernel.launches += 1
-                    return []
+                    return
             variants.append(new := explain(replace(launch, witness=witness), device))
             self.kernels += new
-            return new
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return "\n".join(map(as_text, self.kernels))
 
     def html(self, title: str = "kernels") -> str:

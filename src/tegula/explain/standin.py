@@ -15,7 +15,7 @@ from tegula.compiler import Target
 from tegula.runtime import Place
 from tegula.runtime.watching import Launch
 
-BUDGET = 4e9
+BUDGET = 2e9
 """Operations on single elements that a script may spend in all, which take a few seconds."""
 _PER_OPERATION = 16
 """The multiply-adds of a product that take as long as one."""
