@@ -114,6 +114,7 @@ def storage_type(dtype: ir.DType) -> str:
 
 
 def is_torch(value: object) -> bool:
+    """Whether it is a PyTorch tensor. This never imports PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 

@@ -26,7 +26,7 @@ class Source:
             raise CompilationError(
                 f"the source of {function.__name__} cannot be found",
                 self.loc,
-                "define the kernel in a file or in a notebook's cell",
+                "define it in a file or a notebook cell, not in a string, under %%time or at the bare prompt",
             ) from None
         start = next((index for index, line in enumerate(lines) if re.match(r"\s*def\s", line)), None)
         if start is None:

@@ -156,6 +156,10 @@ def _reinterpretation(source: types.dtype, result: types.dtype, x: Any) -> tenso
     return reinterpreted(convert(x, source), result)
 
 
+def _word(shift: int, x: Any) -> tensor:
+    return convert(_reinterpretation(types.float64, types.int64, x) >> shift, types.int32)
+
+
 def _refusal(name: str, *operands: Any) -> tensor:
     raise CompileError(f"libdevice.{name} is not supported")
 
@@ -181,8 +185,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         for pair in (("int", "float"), ("uint", "float"), ("ll", "double"))
         for source, result in (pair, pair[::-1])
     },
-    "double2loint": lambda x: convert(_reinterpretation(types.float64, types.int64, x), types.int32),
-    "double2hiint": lambda x: convert(_reinterpretation(types.float64, types.int64, x) >> 32, types.int32),
+    "double2loint": partial(_word, 0),
+    "double2hiint": partial(_word, 32),
     **{
         name: partial(_refusal, name)
         for name in ("jn", "yn", "cyl_bessel_i0", "cyl_bessel_i1", "erfcx", "erfcinv", "normcdfinv", "rcp64h")
