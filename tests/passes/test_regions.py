@@ -1,8 +1,10 @@
-"""Region recovery on real Triton kernels: what becomes a copy, what must stay a gather, and that both are right."""
+"""Region recovery on real kernels: what becomes a copy, what must stay a gather, and that both are right."""
 
 import pytest
 import torch
 
+import tegula.tilelang as tilelang
+import tegula.tilelang.language as T
 import tegula.triton as triton
 import tegula.triton.language as tl
 from tegula import ir
@@ -220,3 +222,24 @@ def test_offsets_that_wrap_in_32_bits_get_a_variant_that_wraps(device, optimized
         assert torch.equal(y.flatten(), x)
     assert [len(result.regions) for result in optimized] == [2, 1]
     assert "may overflow" in optimized[1].missed[0]
+
+
+@pytest.mark.parametrize(("step", "copies"), [(1, 3), (2, 2)])
+def test_tilelang_parallel_loops_become_copies(device, optimized, step, copies):
+    @T.prim_func
+    def gemm(a: T.Tensor((20, 32), "float16"), b: T.Tensor((16, 16), "float16"), c: T.Tensor((20, 16), "float32")):
+        with T.Kernel(2, threads=32) as block:
+            lhs, rhs = T.alloc_shared((16, 16), "float16"), T.alloc_shared((16, 16), "float16")
+            total = T.alloc_fragment((16, 16), "float32")
+            for i, j in T.Parallel(16, 16):
+                lhs[i, j] = a[block * 16 + i, j * step]
+            for i, j in T.Parallel(16, 16):
+                rhs[i, j] = b[j, i]
+            T.gemm(lhs, rhs, total, clear_accum=True)
+            for i, j in T.Parallel(16, 16):
+                c[block * 16 + i, j] = total[i, j] + 1
+
+    a, b, c = small_integers(20, 32), small_integers(16, 16), torch.empty(20, 16)
+    tilelang.compile(gemm)(a, b, c)
+    assert torch.equal(c, a[:, : 16 * step : step].float() @ b.float().T + 1)
+    assert len(optimized[0].regions) == copies

@@ -14,7 +14,7 @@ from tegula.passes.arithmetic import Arithmetic
 from tegula.passes.bounds import in_bounds
 from tegula.passes.clamps import Clamps
 from tegula.passes.context import Context
-from tegula.passes.tiles import coordinates, region_at, under_masks
+from tegula.passes.tiles import coordinates, region_at, steps, under_masks
 from tegula.passes.views import NotARegion, fit_region
 
 _MOST_GUARDS = 256
@@ -22,13 +22,8 @@ _MOST_GUARDS = 256
 
 def recover_regions(kernel: ir.Kernel, context: Context, everywhere: bool = False) -> ir.Kernel:
     """Recover the tiles of two or more axes in a kernel with a matrix product, or with `everywhere`, all tiles."""
-    statements = list(ir.walk(kernel.body))
-    pays = everywhere or any(isinstance(stmt, ir.Matmul) for stmt in statements)
-    # Where threads can tell each other apart, a value from outside a parallel loop need not be the same for all.
-    scheduled = kernel.thread in ir.free_vars(kernel.body) or any(
-        isinstance(stmt, ir.Threads | ir.Call | ir.Extern) for stmt in statements
-    )
-    if not context.options.recover_regions or not pays or scheduled:
+    pays = everywhere or any(isinstance(stmt, ir.Matmul) for stmt in steps(kernel.body))
+    if not context.options.recover_regions or not pays or _threads_differ(kernel):
         return kernel
     clamps = Clamps(kernel)
 
@@ -44,6 +39,17 @@ def recover_regions(kernel: ir.Kernel, context: Context, everywhere: bool = Fals
                 yield from _recover_tile(stmt, arithmetic.over(stmt), clamps)
 
     return replace(kernel, body=tuple(recover(kernel.body, Arithmetic(kernel, context))))
+
+
+def _threads_differ(kernel: ir.Kernel) -> bool:
+    """Whether a value from outside a parallel loop may differ between threads, as a region's corner must not."""
+    for stmt in steps(kernel.body):
+        if isinstance(stmt, ir.Call | ir.Extern | ir.Asm | ir.Atomic):
+            if ir.bound_by(stmt) or any(buffer.scope is ir.Scope.LOCAL for buffer in ir.effects(stmt).writes):
+                return True
+        elif isinstance(stmt, ir.Threads):
+            return True
+    return kernel.thread in ir.free_vars(kernel.body)
 
 
 def _recover_tile(tile: ir.Parallel, arithmetic: Arithmetic, clamps: Clamps) -> list[ir.Stmt]:
@@ -66,7 +72,9 @@ def _recover_load(tile: ir.Parallel, store: ir.Store, arithmetic: Arithmetic, cl
     value = _uncast(store.value)
     mask, load, other = value.args if isinstance(value, ir.Apply) and value.op == "select" else (ir.TRUE, value, None)
     target = region_at(store.target, tile)
-    if target is None or not isinstance(load, ir.Load) or load.buffer.scope is not ir.Scope.GLOBAL:
+    if not isinstance(load, ir.Load) or load.buffer.scope is not ir.Scope.GLOBAL:
+        return [tile]
+    if target is None or target.buffer.scope is ir.Scope.LOCAL:
         return [tile]
     own = ir.Const(0, load.dtype) if load.buffer.fill is None else load.buffer.fill
     fill = own if other is None else other
