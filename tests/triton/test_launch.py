@@ -43,10 +43,10 @@ def test_arguments_of_every_width(device):
 def test_what_a_kernel_is_specialized_on():
     out = np.zeros(4, np.float32)
     first = put[(1,)](out, 7)
-    assert put[(2,)](out[1:], value=16) is first
+    assert put[(2,)](out[1:], value=16).program is first.program
     others = [put[(1,)](out, 1), put[(1,)](out, 7, 1.0), put[(1,)](out, 7, True), put[(1,)](out, 7, num_warps=1)]
-    assert len({first, *others}) == 5
-    assert put[(1,)](out, 1.0, 0.0) is not put[(1,)](out, 1.0, -0.0)
+    assert len({kernel.program for kernel in (first, *others)}) == 5
+    assert put[(1,)](out, 1.0, 0.0).program is not put[(1,)](out, 1.0, -0.0).program
     assert np.signbit(out[0])
 
 
@@ -126,6 +126,19 @@ def test_a_compiled_kernel_shows_its_code_and_launches_again():
         assert (compiled.metadata.num_warps, compiled.n_spills) == (2, 0)
         compiled[(1, 1, 1)](out := torch.zeros(1), 5.0)
     assert out.item() == 15
+
+
+def test_a_launch_returns_the_code_that_it_ran():
+    @triton.jit
+    def copy(x, y):
+        tl.store(y + tl.arange(0, 512), tl.load(x + tl.arange(0, 512)))
+
+    x = torch.zeros(2, 516)
+    with use_target("emulator"):
+        aligned, shifted, again = (copy[(1,)](x[0, start:], x[1]) for start in (0, 1, 4))
+    assert aligned is again
+    assert aligned.program is shifted.program
+    assert ["ld.global.v4" in kernel.asm["ptx"] for kernel in (aligned, shifted)] == [True, False]
 
 
 def test_compiling_for_a_signature():

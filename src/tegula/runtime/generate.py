@@ -47,9 +47,17 @@ class Form:
 
 
 def generate(
-    program: ir.Program, form: Form, variants: Sequence[Variant], other_form: Run, unserved: Callable[..., Any]
+    program: ir.Program,
+    form: Form,
+    variants: Sequence[Variant],
+    other_form: Run,
+    unserved: Callable[..., Any],
+    owner: object,
 ) -> Run:
-    """The function. It passes its arguments on to `other_form`, or a witness and them to `unserved`."""
+    """The function. It passes its arguments on to `other_form`, or a witness and them to `unserved`.
+
+    It sets `owner.latest` to the variant that it launches.
+    """
     script = Script(compiler.host_vars(program))
     binder = _prologue(script, program, form, other_form, running=True)
     results = _results(program, binder)
@@ -59,6 +67,7 @@ def generate(
     for variant in variants:
         with script.block(f"if {_guards(script, binder, variant)}"):
             _launch(script, binder, form, variant, live)
+            script.line(f"{script.constant('owner', owner)}.latest = {script.constant('variant', variant)}")
             script.line(f"return {results}")
     script.line(f"return {script.constant('unserved', unserved)}({_witness(script, binder)}, args)")
     return script.finish(program.name)

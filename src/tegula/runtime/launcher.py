@@ -28,6 +28,8 @@ class Launcher:
 
     run: Run
     """The same as calling the launcher, less one Python frame. It changes as variants appear: do not keep it."""
+    latest: Variant | None = None
+    """The variant that was last launched, by any thread."""
 
     def __init__(self, program: ir.Program, options: Options | None = None, target: str | None = None) -> None:
         placement.named_target(target)
@@ -92,7 +94,7 @@ class Launcher:
         return [result.owner for result in results] if isinstance(results, list) else results and results.owner
 
     def _generate(self, form: Form, variants: tuple[Variant, ...]) -> Run:
-        run = generate(self.program, form, variants, self._dispatch, partial(self._extend, form, variants))
+        run = generate(self.program, form, variants, self._dispatch, partial(self._extend, form, variants), self)
         self._functions[form] = run
         if form.direct:
             self.run = run

@@ -1,108 +1,52 @@
-"""One specialization of a kernel: what a launch returns, and what `triton.compile` makes."""
+"""What a launch returns, and what `triton.compile` makes."""
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from tegula import ir, runtime
-from tegula.errors import ArgumentError, CompileError
-from tegula.runtime.arrays import adapt
+from tegula.errors import ArgumentError
 from tegula.triton.device import GPUTarget, active
-from tegula.triton.errors import as_triton_error
 from tegula.triton.frontend import types
 from tegula.triton.frontend.parameters import Constant, Kind
-from tegula.triton.frontend.program import LaunchOptions, Traced
 
 if TYPE_CHECKING:
     from tegula.triton.runtime.jit import JITFunction
-
-_LAUNCH = """\
-def is_current():
-    try:
-        return {current}
-    except Exception:
-        return False
-
-def arguments(grid, {names}):
-    return (*whole_grid(grid), {sources})
-
-def launch(grid, {names}):
-    if type(grid) is tuple and len(grid) == 1:
-        x, = grid
-        y = z = 1
-    else:
-        x, y, z = whole_grid(grid)
-    try:
-        launcher.run(x, y, z, {sources})
-        return kernel
-    except CompileError as error:
-        failure = as_triton_error(error)
-    raise failure
-"""
-
-
-def _whole_grid(grid: Any) -> tuple[Any, ...]:
-    if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3:
-        raise ArgumentError(f"a grid must be a tuple of one to three sizes, not {grid!r}")
-    return (*grid, 1, 1)[:3]
+    from tegula.triton.runtime.specialization import Specialization
 
 
 class CompiledKernel:
-    """A kernel for one set of argument types and constexprs. `kernel[grid](*args)` launches it again."""
+    """The machine code of a launch. `kernel[grid](*args)` launches it again, with the same constexprs."""
 
-    launch: Callable[..., CompiledKernel]
-    """Takes a grid and every argument in order."""
-    arguments: Callable[..., tuple[Any, ...]]
-    """Takes the same, and gives what `launcher` takes."""
-    is_current: Callable[[], bool]
-    """Whether the globals and helpers that it was built from are unchanged."""
-
-    def __init__(self, traced: Traced, kinds: Sequence[Kind], options: LaunchOptions, target: str | None) -> None:
-        self.program, self.name, self._kinds, self._options = traced.program, traced.program.name, kinds, options
-        switches = runtime.Options(contract=options.enable_fp_fusion, max_registers=options.maxnreg or 0)
-        self.launcher = runtime.Launcher(traced.program, switches, target)
-        self._example: list[Any] = []
-        namespace = {"launcher": self.launcher, "kernel": self, "whole_grid": _whole_grid}
-        namespace.update(CompileError=CompileError, as_triton_error=as_triton_error)
-        names = ", ".join(f"a{place}" for place in range(len(kinds)))
-        text = _LAUNCH.format(
-            current=traced.dependencies.test(namespace), names=names, sources=", ".join(traced.sources)
-        )
-        exec(builtins.compile(text, f"<launch of {self.name}>", "exec"), namespace)
-        vars(self).update({name: namespace[name] for name in ("launch", "arguments", "is_current")})
-
-    def describe_for(self, args: Sequence[Any]) -> None:
-        """Make `asm` and its kin tell of the code for these arguments, without keeping the tensors alive."""
-        arrays = [(arg, adapt(arg)) for arg in self.arguments((1,), *args)]
-        self._example = [replace(array, owner=None, capsule=None) if array else arg for arg, array in arrays]
+    def __init__(self, specialization: Specialization, binary: runtime.CompiledKernel | None) -> None:
+        self._specialization, self._binary = specialization, binary
+        self.launcher, self.program = specialization.launcher, specialization.program
+        self.name = self.program.name
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
+        kinds = self._specialization.kinds
+
         def launch(*args: Any, stream: object = None) -> CompiledKernel:
             if stream is not None and stream != active.get_current_stream():
                 raise ArgumentError("a kernel runs on the current stream: launch it under torch.cuda.stream(...)")
-            if len(args) == sum(not isinstance(kind, Constant) for kind in self._kinds):
+            if len(args) == sum(not isinstance(kind, Constant) for kind in kinds):
                 given = iter(args)
-                args = tuple(None if isinstance(kind, Constant) else next(given) for kind in self._kinds)
-            return self.launch(grid, *args)
+                args = tuple(None if isinstance(kind, Constant) else next(given) for kind in kinds)
+            return self._specialization.launch(grid, *args)
 
         return launch
 
     @property
     def binary(self) -> runtime.CompiledKernel:
         """Tegula's own record of the machine code, with the compiler's remarks."""
-        try:
-            return self.launcher.compiled(*self._example)[0]
-        except CompileError as error:
-            raise as_triton_error(error) from None
+        return self._binary or self._specialization.compile().binary
 
     def _init_handles(self) -> None:
-        """Compile now."""
-        _ = self.binary
+        """Triton's tutorials call this before they read `n_regs`. Nothing is left to do by then."""
 
     @property
     def asm(self) -> Mapping[str, Any]:
@@ -123,7 +67,7 @@ class CompiledKernel:
     def metadata(self) -> SimpleNamespace:
         """The launch's options, with `name`, `target` and `shared` (in bytes)."""
         facts = {"name": self.name, "target": active.get_current_target(), "shared": self.binary.shared_bytes}
-        return SimpleNamespace(**asdict(self._options), **facts)
+        return SimpleNamespace(**asdict(self._specialization.options), **facts)
 
 
 class _Stages(Mapping[str, Any]):
@@ -187,6 +131,4 @@ def compile(
     if target is not None and target.backend not in ("cuda", "cpu"):
         raise ValueError(f"Tegula has no back end for {target.backend!r}")
     name = None if target is None else "cpu" if target.backend == "cpu" else f"cuda:sm_{target.arch}"
-    kernel = src.fn.build(src.kinds(), options or {}, name)
-    kernel._init_handles()
-    return kernel
+    return src.fn.build(src.kinds(), options or {}, name).compile()

@@ -12,6 +12,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tegula.errors import ArgumentError
+from tegula.runtime import tracing
 from tegula.triton import dialect
 from tegula.triton.compiler.compiler import CompiledKernel
 from tegula.triton.errors import UnsupportedLanguageConstruct
@@ -23,6 +24,7 @@ from tegula.triton.frontend.statements import inline
 from tegula.triton.frontend.structures import leaves
 from tegula.triton.frontend.trace import is_tracing
 from tegula.triton.runtime.arguments import KernelParam, annotation_word, generate_binder
+from tegula.triton.runtime.specialization import Specialization
 
 if TYPE_CHECKING:
     from tegula.tuning import Trial
@@ -31,7 +33,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _OPTIONS = frozenset(field.name for field in fields(LaunchOptions))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class TensorWrapper:
     """A tensor whose memory a kernel sees as another element type."""
 
@@ -141,8 +143,8 @@ class JITFunction(KernelInterface):
             for num, (name, parameter) in enumerate(self.signature.parameters.items())
         ]
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
-        self._by_key: dict[Hashable, CompiledKernel] = {}
-        self._by_kinds: dict[Hashable, CompiledKernel] = {}
+        self._by_key: dict[Hashable, Specialization] = {}
+        self._by_kinds: dict[Hashable, Specialization] = {}
 
     def __repr__(self) -> str:
         return f"JITFunction({self.fn.__module__}:{self.fn.__qualname__})"
@@ -176,9 +178,11 @@ class JITFunction(KernelInterface):
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if not warmup:
             return self._launch(grid, *args, **kwargs)
-        kernel: CompiledKernel = self._bind(None, *args, **kwargs)[0]
-        kernel._init_handles()
-        return kernel
+        if tracing.active():
+            return None
+        kernel, _, values = self._bind(None, *args, **kwargs)
+        is_mock = any(isinstance(leaf, MockTensor) for leaf in leaves(values))
+        return kernel.compile() if is_mock else kernel.compile(*kernel.arguments((1,), *values))
 
     def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
         from tegula.tuning import Trial
@@ -191,7 +195,7 @@ class JITFunction(KernelInterface):
         return self._binder(launches=True)
 
     @functools.cached_property
-    def _bind(self) -> Callable[..., tuple[CompiledKernel, Any, tuple[Any, ...]]]:
+    def _bind(self) -> Callable[..., tuple[Specialization, Any, tuple[Any, ...]]]:
         return self._binder(launches=False)
 
     def _binder(self, launches: bool) -> Callable[..., Any]:
@@ -201,14 +205,12 @@ class JITFunction(KernelInterface):
             )
         return generate_binder(self.__name__, self.params, self.dialect, self._by_key, self._specialize, launches)
 
-    def _specialize(self, key: Hashable, args: Sequence[Any], options: dict[str, Any]) -> CompiledKernel:
+    def _specialize(self, key: Hashable, args: Sequence[Any], options: dict[str, Any]) -> Specialization:
         """The kernel for arguments whose quick key is new or out of date. Several keys may lead to one kernel."""
         kinds = tuple(param.kind(arg, self.dialect) for param, arg in zip(self.params, args, strict=True))
         exact = kinds, self._options(options)
         if (kernel := self._by_kinds.get(exact)) is None or not kernel.is_current():
             kernel = self._by_kinds[exact] = self.build(kinds, options)
-            if not any(isinstance(leaf, MockTensor) for leaf in leaves(tuple(args))):
-                kernel.describe_for(args)
         self._by_key[key] = kernel
         return kernel
 
@@ -218,14 +220,14 @@ class JITFunction(KernelInterface):
         options = {name: types.unwrap(value) for name, value in given.items() if value is not None}
         return LaunchOptions(**{"debug": self.debug, **options})
 
-    def build(self, kinds: Sequence[Kind], options: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
+    def build(self, kinds: Sequence[Kind], options: Mapping[str, Any], target: str | None = None) -> Specialization:
         """Translate the kernel for some kinds of argument. Machine code is made when it is first needed."""
         chosen = self._options(options)
         opaque = [
             param.name for param in self.params if param.do_not_specialize or param.do_not_specialize_on_alignment
         ]
         traced = trace_kernel(self._source, dict(zip(self.arg_names, kinds, strict=True)), chosen, self.dialect, opaque)
-        return CompiledKernel(traced, kinds, chosen, target)
+        return Specialization(traced, kinds, chosen, target)
 
 
 def jit(
