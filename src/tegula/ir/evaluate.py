@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
-
+from tegula.ir.floats import rounded
 from tegula.ir.ranges import truncdiv
-from tegula.ir.types import BOOL, FLOAT64, DType
+from tegula.ir.types import BOOL, DType
 
 Number = int | float
 
@@ -36,26 +34,11 @@ def convert(value: Number, dtype: DType) -> Number:
     if dtype is BOOL:
         return bool(value)
     if dtype.is_float:
-        return _round(value, dtype)
+        return rounded(float(value), dtype)
     if not isinstance(value, float):
         return dtype.wrap(int(value))
     low, high = dtype.limits
     return 0 if math.isnan(value) else int(min(max(value, low), high))
-
-
-def _round(value: Number, dtype: DType) -> float:
-    if dtype is FLOAT64:
-        return float(value)
-    kind: Any = getattr(np, dtype.name, None)
-    if kind is None:
-        import ml_dtypes
-
-        kind = getattr(ml_dtypes, dtype.name)
-        if dtype.bits <= 8 and not math.isnan(value):
-            largest = float(ml_dtypes.finfo(kind).max)
-            value = min(max(value, -largest), largest)
-    with np.errstate(over="ignore"):
-        return float(kind(float(value)))
 
 
 def evaluate(op: str, dtype: DType, values: Sequence[Number]) -> Number | None:

@@ -15,7 +15,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, reduce
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tegula.errors import InternalError
 from tegula.ir import ranges
@@ -178,31 +178,27 @@ class Access(Expr):
     hints: tuple[str, ...]
     """PTX qualifiers for a global access: "volatile", a cache operator such as "cg", or "evict_first" and its kin."""
 
-    def __new__(cls: type[_E], buffer: Buffer, indices: Iterable[Expr | int], hints: tuple[str, ...] = ()) -> _E:
+    def __new__(cls, buffer: Buffer, indices: Iterable[Expr | int], hints: tuple[str, ...] = ()) -> Self:
         args = tuple(map(as_expr, indices))
         key = (cls, buffer, hints, *args)
         if (node := _interned.get(key)) is None:
             if len(args) != len(buffer.shape):
                 raise InternalError(f"{len(args)} indices for {buffer.name}, which has rank {len(buffer.shape)}")
             node = object.__new__(cls)
-            assert isinstance(node, Access)
             node.buffer, node.hints = buffer, hints
             node._setup(buffer.name, buffer.dtype if cls is Load else ADDRESS, args)
             node.vars = _union(node.vars, buffer.vars)
             node.reads_memory |= cls is Load
             node = _intern(key, node)
-        found: _E = node
+        found: Self = node
         return found
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         return self.moved(self.buffer, args)
 
-    def moved(self: _A, buffer: Buffer, indices: Iterable[Expr | int]) -> _A:
+    def moved(self, buffer: Buffer, indices: Iterable[Expr | int]) -> Self:
         """The same kind of access to another element."""
         return type(self)(buffer, indices, self.hints)
-
-
-_A = TypeVar("_A", bound=Access)
 
 
 class Load(Access):

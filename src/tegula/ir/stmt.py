@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from tegula.errors import NOWHERE, Loc
 from tegula.ir.buffer import Buffer, Region
@@ -30,9 +30,10 @@ class Role(enum.Flag):
     BINDS = enum.auto()
     BLOCK = enum.auto()
 
-
-def _field(role: Role, **default: Any) -> Any:
-    return field(metadata={"role": role}, **default)
+    @property
+    def tag(self) -> dict[str, Role]:
+        """The metadata that gives a field this role."""
+        return {"role": self}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ Block = tuple[Stmt, ...]
 class Let(Stmt):
     """Bind a variable for the rest of the block."""
 
-    var: Var = _field(Role.BINDS)
+    var: Var = field(metadata=Role.BINDS.tag)
     value: Expr
 
 
@@ -58,7 +59,7 @@ class Let(Stmt):
 class Store(Stmt):
     """Write a value of the buffer's own type."""
 
-    target: Address = _field(Role.WRITES)
+    target: Address = field(metadata=Role.WRITES.tag)
     value: Expr
 
 
@@ -74,10 +75,10 @@ class Atomic(Stmt):
     """
 
     op: AtomicOp
-    target: Address = _field(Role.UPDATES)
+    target: Address = field(metadata=Role.UPDATES.tag)
     operands: tuple[Expr, ...]
     """The value; (expected, new) for "cas"; none for "load"."""
-    result: Var | None = _field(Role.BINDS, default=None)
+    result: Var | None = field(metadata=Role.BINDS.tag, default=None)
     mask: Expr = TRUE
     order: MemoryOrder = "relaxed"
     reach: Literal["cta", "gpu", "sys"] = "gpu"
@@ -88,10 +89,10 @@ class Call(Stmt):
     """A hardware intrinsic from `tegula.codegen.intrinsics`. It may read and write any buffer that it is pointed at."""
 
     name: str
-    args: tuple[Expr, ...] = _field(Role.UPDATES, default=())
+    args: tuple[Expr, ...] = field(metadata=Role.UPDATES.tag, default=())
     params: tuple[int | str, ...] = ()
     """Compile-time parameters."""
-    result: Var | None = _field(Role.BINDS, default=None)
+    result: Var | None = field(metadata=Role.BINDS.tag, default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,8 +100,8 @@ class Extern(Stmt):
     """A call of a C++ function that `Kernel.sources` or the CUDA language defines."""
 
     name: str
-    args: tuple[Expr, ...] = _field(Role.UPDATES, default=())
-    result: Var | None = _field(Role.BINDS, default=None)
+    args: tuple[Expr, ...] = field(metadata=Role.UPDATES.tag, default=())
+    result: Var | None = field(metadata=Role.BINDS.tag, default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +111,7 @@ class Asm(Stmt):
     text: str
     constraints: tuple[str, ...]
     args: tuple[Expr, ...]
-    results: tuple[Var, ...] = _field(Role.BINDS, default=())
+    results: tuple[Var, ...] = field(metadata=Role.BINDS.tag, default=())
     pure: bool = False
 
 
@@ -134,18 +135,18 @@ class Assert(Stmt):
 @dataclass(frozen=True, eq=False)
 class If(Stmt):
     condition: Expr
-    then: Block = _field(Role.BLOCK)
-    otherwise: Block = _field(Role.BLOCK, default=())
+    then: Block = field(metadata=Role.BLOCK.tag)
+    otherwise: Block = field(metadata=Role.BLOCK.tag, default=())
 
 
 @dataclass(frozen=True, eq=False)
 class For(Stmt):
     """Count from `start` up to `stop`, which is left out. The step is positive, and the bounds read no memory."""
 
-    var: Var = _field(Role.BINDS)
+    var: Var = field(metadata=Role.BINDS.tag)
     start: Expr
     stop: Expr
-    body: Block = _field(Role.BLOCK)
+    body: Block = field(metadata=Role.BLOCK.tag)
     step: Expr = ONE
     stages: int = 0
     """A hint: how many trips' loads to keep in flight. Zero asks for no pipeline."""
@@ -160,7 +161,7 @@ class While(Stmt):
     """The condition is evaluated before each trip."""
 
     condition: Expr
-    body: Block = _field(Role.BLOCK)
+    body: Block = field(metadata=Role.BLOCK.tag)
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +185,7 @@ class Threads(Stmt):
 
     first: int
     count: int
-    body: Block = _field(Role.BLOCK)
+    body: Block = field(metadata=Role.BLOCK.tag)
 
 
 # Tile ops
@@ -203,9 +204,9 @@ class Parallel(TileOp):
     are scratch space of one trip.
     """
 
-    vars: tuple[Var, ...] = _field(Role.BINDS)
+    vars: tuple[Var, ...] = field(metadata=Role.BINDS.tag)
     shape: tuple[int, ...]
-    body: Block = _field(Role.BLOCK)
+    body: Block = field(metadata=Role.BLOCK.tag)
     layout: FragmentLayout | None = None
     """Which thread runs which trips, once the user or the GPU back end has chosen."""
     asynchronous: bool = False
@@ -216,14 +217,14 @@ class Parallel(TileOp):
 class Copy(TileOp):
     """Copy between regions of one shape, casting the elements if their types differ."""
 
-    source: Region = _field(Role.READS)
-    target: Region = _field(Role.WRITES)
+    source: Region = field(metadata=Role.READS.tag)
+    target: Region = field(metadata=Role.WRITES.tag)
     mode: Literal["sync", "async", "bulk"] = "sync"
     """The compiler schedules a "sync" copy as it likes. The others are issued here and waited for by the program:
     "async" (global to shared) by `cp_async_commit` and `cp_async_wait`; "bulk" by `barrier` for a load, which is
     told to expect the bytes but is not arrived at, and by `tma_store_wait` for a store, which commits itself."""
-    barrier: Address | None = _field(Role.UPDATES, default=None)
-    staging: Buffer | None = _field(Role.UPDATES, default=None)
+    barrier: Address | None = field(metadata=Role.UPDATES.tag, default=None)
+    staging: Buffer | None = field(metadata=Role.UPDATES.tag, default=None)
     """For a bulk store from a fragment: the shared memory through which each warp sends its own part."""
     multicast: int = 1
     """The blocks of the cluster that all make this same bulk load, and split the work."""
@@ -236,9 +237,9 @@ class Matmul(TileOp):
     The regions lie in shared or fragment buffers. `a` and `b` have one type, or are both 8-bit types of one kind.
     """
 
-    a: Region = _field(Role.READS)
-    b: Region = _field(Role.READS)
-    c: Region = _field(Role.UPDATES)
+    a: Region = field(metadata=Role.READS.tag)
+    b: Region = field(metadata=Role.READS.tag)
+    c: Region = field(metadata=Role.UPDATES.tag)
     accumulate: Expr = TRUE
     tf32: bool = False
     """Whether float32 operands may lose all but 10 bits of their fraction."""
@@ -257,7 +258,7 @@ class MatmulWait(TileOp):
     """Wait until at most `pending` of the latest asynchronous products are still running."""
 
     pending: int
-    finished: tuple[Buffer, ...] = _field(Role.UPDATES, default=())
+    finished: tuple[Buffer, ...] = field(metadata=Role.UPDATES.tag, default=())
     """The buffers that the finished products were using; the back end fills this in."""
 
 
@@ -275,8 +276,8 @@ class Combiner:
 class Reduce(TileOp):
     """Combine fragments of one shape along an axis, in any order, into fragments of that shape without the axis."""
 
-    sources: tuple[Buffer, ...] = _field(Role.READS)
-    results: tuple[Buffer, ...] = _field(Role.WRITES)
+    sources: tuple[Buffer, ...] = field(metadata=Role.READS.tag)
+    results: tuple[Buffer, ...] = field(metadata=Role.WRITES.tag)
     axis: int
     combiner: Combiner
 
@@ -288,8 +289,8 @@ class Scan(TileOp):
     The combiner's left side is what has been gathered so far, from the far end if `reverse`.
     """
 
-    sources: tuple[Buffer, ...] = _field(Role.READS)
-    results: tuple[Buffer, ...] = _field(Role.WRITES)
+    sources: tuple[Buffer, ...] = field(metadata=Role.READS.tag)
+    results: tuple[Buffer, ...] = field(metadata=Role.WRITES.tag)
     axis: int
     combiner: Combiner
     reverse: bool = False
@@ -304,5 +305,5 @@ class Barrier(TileOp):
 class InitBarriers(TileOp):
     """Make the elements of a shared uint64 buffer into mbarriers that await so many arrivals each."""
 
-    barriers: Buffer = _field(Role.WRITES)
+    barriers: Buffer = field(metadata=Role.WRITES.tag)
     counts: tuple[int, ...]

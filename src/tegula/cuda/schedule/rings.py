@@ -47,8 +47,8 @@ class Acquire(ir.TileOp):
     """Wait until the ring's next slot is full, and bind its number."""
 
     ring: Ring
-    slot: ir.Var = field(metadata={"role": ir.Role.BINDS})
-    barriers: ir.Buffer = field(metadata={"role": ir.Role.UPDATES})
+    slot: ir.Var = field(metadata=ir.Role.BINDS.tag)
+    barriers: ir.Buffer = field(metadata=ir.Role.UPDATES.tag)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Release(ir.TileOp):
 
     ring: Ring
     slot: ir.Expr
-    barriers: ir.Buffer = field(metadata={"role": ir.Role.UPDATES})
+    barriers: ir.Buffer = field(metadata=ir.Role.UPDATES.tag)
 
 
 @dataclass(frozen=True, eq=False)
