@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tegula import ir
+from tegula.ir.floats import bits_of
 
 _FLOAT_TAGS = {
     ir.BFLOAT16: "bf16",
@@ -119,7 +120,7 @@ def literal(value: int | float, dtype: ir.DType) -> Code:
     if dtype is ir.BOOL:
         return Code("true" if value else "false")
     if is_narrow_float(dtype):
-        return Code(f"({c_type(dtype)}){_bits_of(value, dtype):#x} /* {value:g} */", Level.PREFIX)
+        return Code(f"({c_type(dtype)}){bits_of(value, dtype):#x} /* {value:g} */", Level.PREFIX)
     negative = math.copysign(1, value) < 0
     if dtype.is_float:
         size = _magnitude(abs(value), dtype)
@@ -137,10 +138,3 @@ def _magnitude(value: float, dtype: ir.DType) -> Code:
         special = Code("TG_NAN" if math.isnan(value) else "TG_INFINITY")
         return special if dtype is ir.FLOAT32 else converted("double", special)
     return Code(repr(value) if dtype is ir.FLOAT64 else f"{np.float32(value)!s}f")
-
-
-def _bits_of(value: float, dtype: ir.DType) -> int:
-    import ml_dtypes
-
-    kind = getattr(ml_dtypes, dtype.name, dtype.name)
-    return int(np.array(value, kind).view(f"u{dtype.bytes_for(1)}"))

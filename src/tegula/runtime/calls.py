@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tegula import ir
 from tegula.compiler import CompiledKernel
+from tegula.ir.floats import bits_of, rounded
 from tegula.runtime.arrays import span
 from tegula.runtime.binding import Tensor
 from tegula.runtime.placement import Place
@@ -150,8 +148,7 @@ def _slots(script: Script, arguments: Sequence[ir.Var]) -> tuple[str, list[str]]
 
 
 def _narrow_float(dtype: ir.DType, value: float) -> bytes:
-    kind = getattr(np, dtype.name, None) or getattr(importlib.import_module("ml_dtypes"), dtype.name)
-    return np.array(ir.Const(value, dtype).value, kind).tobytes()
+    return bits_of(rounded(value, dtype), dtype).to_bytes(dtype.bytes_for(1), "little")
 
 
 def _map_fields(script: Script, tensor_map: ir.TensorMap) -> list[str]:
