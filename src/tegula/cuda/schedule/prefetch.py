@@ -9,7 +9,7 @@ from tegula.cuda.schedule.order import Order, independent, is_pipelined, jumps_o
 from tegula.cuda.schedule.rings import in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
 from tegula.passes.context import Context
-from tegula.passes.rebind import substitute_everywhere
+from tegula.passes.rebind import substitute_everywhere, with_new_bindings
 from tegula.passes.tiles import sweeps_once
 
 
@@ -115,10 +115,9 @@ def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
     last_trip = max(trips.range.high, 1) - 1
 
     def start_loads(trip: ir.Expr) -> None:
+        counter = ir.Let(loop.var, loop.start + trip * loop.step)
         with b.if_(trip < trips):
-            b.emit(
-                ir.Let(loop.var, loop.start + trip * loop.step), *prefetch.lets, *in_slot(loads, slotted, trip % stages)
-            )
+            b.emit(*with_new_bindings((counter, *prefetch.lets, *in_slot(loads, slotted, trip % stages))))
         b.call("cp_async_commit")
 
     if prefetch.nested:  # the last run of the loop may still be reading the slots
