@@ -122,6 +122,16 @@ def test_a_wrong_argument_is_named():
         affine(np.ones(4, np.int32))
 
 
+def test_an_index_into_a_very_long_axis_is_computed_in_64_bits():
+    @T.prim_func
+    def kernel(x: T.Tensor((1 << 33,), "int8")):
+        with T.Kernel(1 << 23, threads=1) as block:
+            x[block * 1024 + 5] = 1
+
+    ((store,), block) = kernel.program.kernels[0].body, kernel.program.kernels[0].block_ids[0]
+    assert ir.value_of(store.target.args[0], {block: (1 << 23) - 1}) == (1 << 33) - 1019
+
+
 def test_an_empty_grid_raises_at_launch(device):
     kernel = tilelang.compile(scaled(), out_idx=[1])
     with pytest.raises(tegula.LaunchError):

@@ -32,6 +32,7 @@ MISTAKES = [
     ("T.reduce_sum(total, tile, dim=1)", "the output tile has shape (64, 32)"),
     ("T.reduce_sum(total, tile, dim=2)", "dim=2 is out of bounds"),
     ("T.reshape(tile, (8, 8))", "tile holds 32768 bits"),
+    ("T.annotate_layout({x: lambda i, j: [i, j * 2]})", "x holds 65536 bits"),
     ("T.alloc_shared((n, 4), 'float16')", "must be known while compiling"),
     ("T.alloc_shared((4,), 'float17')", "'float17' is not a data type"),
     ("x[block] = 1", "takes 2 indices, not 1"),

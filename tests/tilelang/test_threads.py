@@ -148,6 +148,26 @@ def test_a_product_from_warp_level_instructions(device, dtype, total_dtype, tran
     assert torch.equal(kernel(a, b).float(), a.float().T @ b.float().T if transposed else a.float() @ b.float())
 
 
+@pytest.mark.targets("cuda", "emulator")
+@pytest.mark.parametrize("width", [1, 8])
+def test_asynchronous_copies_of_each_thread_fill_with_zeros(device, width):
+    @tilelang.jit
+    def kernel(x: T.Tensor((256,), T.float16)):
+        out = T.empty((256,), T.float16)
+        with T.Kernel(1, threads=32):
+            staged = T.alloc_shared((256,), T.float16)
+            for piece in T.vectorized(8 // width):
+                at = T.get_thread_binding() * 8 + piece
+                T.ptx_cp_async(T.access_ptr(staged[at], "w"), T.access_ptr(x[at]), width, at < 200)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.sync_threads()
+            T.copy(staged, out)
+        return out
+
+    assert kernel(torch.arange(256, dtype=torch.float16, device=device)).tolist() == [*range(200), *[0] * 56]
+
+
 def test_random_numbers_are_philox(device):
     @tilelang.jit
     def kernel():

@@ -21,6 +21,7 @@ _SAME_AS = {
         cuda.intrinsics.macro cuda.intrinsics.macro.mma_macro_generator
         cuda.intrinsics.layout cuda.intrinsics.layout.mma_layout
     """,
+    "cuda.sparse_layout": "cuda.intrinsics.sparse_layout",
     "language.gemm_op": "tileop.base primitives.gemm.base",
     "transform": "tvm.transform",
     "testing": "tvm.testing",

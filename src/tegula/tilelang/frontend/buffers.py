@@ -340,3 +340,9 @@ def address_of(operand: Any, what: str) -> ir.Address:
     """The place of the first element of a buffer, a slice or an element."""
     region = region_of(operand, what)
     return region.buffer.locate(region.starts)[0]
+
+
+def neighbours(operand: Any, count: int) -> list[Any]:
+    """So many elements along the last axis, from an operand's first."""
+    region = region_of(operand, "this operand")
+    return [region.buffer.element(region.indices([len(region.starts) - 1], [step])) for step in range(count)]

@@ -44,6 +44,8 @@ _DTYPES = frozenset(_dtypes.names())
 
 def __getattr__(name: str) -> Any:
     """The math functions and the types, many of which have the names of Python's own; and what is refused."""
+    if name == "__all__":
+        return __dir__()
     if name in _BY_TABLE:
         return _BY_TABLE[name]
     return dtype(name) if name in _DTYPES else _refusals.language(name, __dir__())

@@ -11,7 +11,7 @@ from tegula.tilelang.frontend.buffers import Buffer, amend
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import OpenKernel, current
 from tegula.tilelang.frontend.values import constant, describe, expr_of
-from tegula.tilelang.language.customize import alias
+from tegula.tilelang.language.customize import view
 from tegula.tilelang.layout import Fragment, Layout
 
 __all__ = [
@@ -90,7 +90,7 @@ def _buffer(value: Any) -> Buffer:
 def _rearrange(kernel: OpenKernel, buffer: Buffer, layout: Layout) -> None:
     """A layout on a global tensor says where its elements lie, which the host and other kernels can see."""
     storage, remap = buffer.storage, buffer.remap
-    buffer.storage, buffer.remap = alias(buffer.data, layout.get_output_shape(), buffer.dtype).storage, layout.apply
+    buffer.storage, buffer.remap = view(buffer, layout.get_output_shape()).storage, layout.apply
 
     def undo() -> None:
         buffer.storage, buffer.remap = storage, remap

@@ -7,7 +7,7 @@ from typing import Any, cast, get_args
 
 from tegula import ir
 from tegula.tilelang.frontend import tiles
-from tegula.tilelang.frontend.buffers import region_of
+from tegula.tilelang.frontend.buffers import neighbours, region_of
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import PrimExpr, expr_of, wrap
@@ -76,12 +76,6 @@ def _update(op: ir.AtomicOp) -> Callable[..., Any]:
 
 atomic_add, atomic_max, atomic_min = _update("add"), _update("max"), _update("min")
 atomic_and, atomic_or, atomic_xor = _update("and"), _update("or"), _update("xor")
-
-
-def neighbours(operand: Any, count: int) -> list[Any]:
-    """So many elements along the last axis, from an operand's first."""
-    region = region_of(operand, "this operand")
-    return [region.buffer.element(region.indices([len(region.starts) - 1], [step])) for step in range(count)]
 
 
 def _add_several(count: int, dst: Any, value: Any, return_prev: bool) -> Any:

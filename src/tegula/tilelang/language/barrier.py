@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tegula import ir
-from tegula.tilelang.frontend.buffers import address_of
+from tegula.tilelang.frontend.buffers import address_of, neighbours
+from tegula.tilelang.frontend.control import select
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import PrimExpr, constant, expr_of, truth, wrap
@@ -130,11 +131,16 @@ barrier_arrive = ptx_arrive_barrier = ptx_arrive_cluster_barrier = mbarrier_arri
 
 
 def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None) -> None:
-    """Start this thread's copy of 4, 8 or 16 bytes to shared memory. Where `predicate` is false it writes zeros."""
+    """Start this thread's copy of up to 16 bytes to shared memory. Where `predicate` is false it writes zeros."""
     target, source = address_of(dst_access_ptr, "the destination"), address_of(src_access_ptr, "the source")
-    size = target.buffer.dtype.bytes_for(constant(num_elems, "num_elems"))
-    if size not in (4, 8, 16) or (source.buffer.scope, target.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
-        raise KernelError(f"T.ptx_cp_async copies 4, 8 or 16 bytes (not {size}), and only from global to shared memory")
+    count = constant(num_elems, "num_elems")
+    size = target.buffer.dtype.bytes_for(count)
+    if size not in (1, 2, 4, 8, 16) or (source.buffer.scope, target.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
+        raise KernelError(f"T.ptx_cp_async copies up to 16 bytes (not {size}), and only from global to shared memory")
+    if size < 4:  # too narrow for the instruction, so it lands at once
+        for into, value in zip(neighbours(dst_access_ptr, count), neighbours(src_access_ptr, count), strict=True):
+            into.assign(value if predicate is None else select(predicate, value, 0))
+        return
     inside = ir.all_of((i >= 0) & (i < extent) for i, extent in zip(source.args, source.buffer.shape, strict=True))
     current().call(
         "cp_async", target, source, inside if predicate is None else inside & truth(predicate), params=[size]

@@ -8,13 +8,12 @@ from typing import Any
 
 from tegula import ir
 from tegula.tilelang.frontend import control, loops, tiles, vectors
-from tegula.tilelang.frontend.buffers import Buffer, BufferRegion, Pointer, address_of, amend, region_of
+from tegula.tilelang.frontend.buffers import Buffer, BufferRegion, Pointer, address_of, amend, neighbours, region_of
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import PrimExpr, expr_of, index_of, truth, wrap
 from tegula.tilelang.frontend.vectors import Vector, lanes_of
-from tegula.tilelang.language.atomic import neighbours
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS
 
 __all__ = [
