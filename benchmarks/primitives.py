@@ -76,7 +76,7 @@ def check(name, got, expected):
 
 
 def cub_times(build, program):
-    if build.wait():
+    if build and build.wait():
         raise SystemExit("nvcc failed")
     lines = subprocess.run([program], capture_output=True, text=True, check=True).stdout.splitlines()
     return {name: float(time) for name, time, *_ in map(str.split, lines)}
@@ -91,7 +91,7 @@ def report(row):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cub", help="the source of the CUB baseline")
+    parser.add_argument("--cub", help="the CUB baseline: its source, or the program")
     parser.add_argument("--policies", action="store_true", help="also time some other policies")
     parser.add_argument("--json", help="write the rows here")
     args = parser.parse_args()
@@ -101,9 +101,10 @@ def main():
         return {"name": name, "ms": milliseconds(call), "queued_ms": milliseconds(call, queued=True), "other": other}
 
     with tempfile.TemporaryDirectory() as folder:
-        program, rows = str(Path(folder, "cub_baseline")), []
+        is_source = (args.cub or "").endswith(".cu")
+        program, rows = str(Path(folder, "cub_baseline")) if is_source else args.cub, []
         arch = "-arch=sm_{}{}".format(*torch.cuda.get_device_capability())
-        build = args.cub and subprocess.Popen(["nvcc", "-O3", arch, args.cub, "-o", program])
+        build = is_source and subprocess.Popen(["nvcc", "-O3", arch, args.cub, "-o", program])
         for name, call, expected in beside_cub(1 << 28):
             check(name, call(), expected)
             rows.append(timed(name, call, "CUB"))
@@ -115,7 +116,7 @@ def main():
         for name, ours, theirs in beside_torch(1 << 26):
             check(name, ours()[0], theirs()[0])
             rows.append(timed(name, ours, "PyTorch") | {"other_ms": milliseconds(theirs)})
-        cub = cub_times(build, program) if build else {}
+        cub = cub_times(build, program) if program else {}
     for row in rows:
         row.setdefault("other_ms", cub.get(row["name"]))
         report(row)

@@ -1,9 +1,9 @@
 """Check and time plain kernels on the GPU, beside the vendor's libraries and the peers that are installed.
 
-    python benchmarks/gpu/run.py [--only REGEX] [--json FILE] [--chart FILE.svg]
+    python benchmarks/gpu/run.py [--only REGEX] [--without NAME] [--json FILE] [--chart FILE.svg]
 
 Speed is the vendor's time over the kernel's, for the best of a few configs. Each compiler runs in processes of its
-own, with an empty cache: first several at once, to compile and check, then one at a time, to be timed.
+own, with an empty cache. They compile and check all at once, and are then timed one at a time.
 """
 
 import argparse
@@ -15,9 +15,11 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
+from subprocess import PIPE
 
 WORKER = str(Path(__file__).with_name("worker.py"))
 LANGUAGES = {"tilelang": "TileLang", "triton": "Triton"}
@@ -28,47 +30,72 @@ class Contender:
     label: str
     language: str
     command: tuple[str, ...]
-    cache: str
-
-    def run(self, *words):
-        caches = dict.fromkeys(["TEGULA_CACHE_DIR", "TRITON_CACHE_DIR", "TILELANG_CACHE_DIR"], self.cache)
-        command = [*self.command, WORKER, self.language, *map(str, words)]
-        done = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, text=True, check=False)
-        if done.returncode:
-            print(f"{self.label} failed", file=sys.stderr)
-        return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")], done.returncode
+    without: str = ""
 
 
-def contenders(folder, peers):
+class Worker:
+    """A process that prepares at once, and is timed when it is told."""
+
+    def __init__(self, contender, cache, *words):
+        settings = dict.fromkeys(["TEGULA_CACHE_DIR", "TRITON_CACHE_DIR", "TILELANG_CACHE_DIR"], cache)
+        settings["TEGULA_DISABLE"] = contender.without
+        command = [*contender.command, WORKER, contender.language, *map(str, words)]
+        self.process = subprocess.Popen(command, env=os.environ | settings, stdin=PIPE, stdout=PIPE, text=True)
+        self.lines = (json.loads(line) for line in self.process.stdout if line.startswith("{"))
+        self.rows = []
+
+    def wait_until_ready(self):
+        self.rows += takewhile(lambda row: "ready" not in row, self.lines)
+
+    def measure(self):
+        with suppress(BrokenPipeError):
+            os.write(self.process.stdin.fileno(), b"\n")
+        self.rows += takewhile(lambda row: "done" not in row, self.lines)
+
+
+def contenders(peers, without):
+    ours = (sys.executable, "-m", "tegula", "run", "--target", "cuda")
     for language, name in LANGUAGES.items():
-        ours = (sys.executable, "-m", "tegula", "run", "--target", "cuda")
-        yield Contender(f"Tegula ({name})", language, ours, f"{folder}/tegula-{language}")
+        yield Contender(f"Tegula ({name})", language, ours)
         if peers and importlib.util.find_spec(language):
-            yield Contender(name, language, (sys.executable,), f"{folder}/{language}")
+            yield Contender(name, language, (sys.executable,))
+    for names in without:
+        yield Contender(f"no {names}", "tilelang", ours, names)
 
 
-def collect(everyone, only):
+def collect(everyone, only, folder):
     """Each contender's rows, and whether all of them ran to the end."""
-    share = max(1, (os.cpu_count() or 1) // len(everyone))
-    with ThreadPoolExecutor(share * len(everyone)) as pool:
-        cold = list(pool.map(lambda c: c.run("overheads"), everyone))
-        jobs = [(c, index) for c in everyone for index in range(share)]
-        list(pool.map(lambda job: job[0].run("compile", "--only", only, "--share", job[1], share), jobs))
-    results, failed = {}, False
-    for contender, (first, _) in zip(everyone, cold, strict=True):
-        (warm, status), (rows, later_status) = contender.run("overheads"), contender.run("time", "--only", only)
-        results[contender.label] = {"cold": first[0] if first else {}, "warm": warm[0] if warm else {}, "rows": rows}
-        failed |= bool(status or later_status)
-    return results, not failed
+    share, teams = max(1, (os.cpu_count() or 1) // len(everyone)), {}
+    for number, contender in enumerate(everyone):
+        cache = f"{folder}/{number}"
+        parts = [("speeds", "--only", only, "--share", index, share) for index in range(share)]
+        team = {index: Worker(contender, cache, *words) for index, words in enumerate(parts)}
+        # The second of these finds in the cache what the first compiled.
+        states = () if contender.without else ("cold", "warm")
+        teams[contender.label] = team | {state: Worker(contender, f"{cache}-first", "overheads") for state in states}
+    workers = [worker for team in teams.values() for worker in team.values()]
+    for worker in workers:
+        worker.wait_until_ready()
+    for worker in workers:
+        worker.measure()
+    for worker in workers:
+        worker.process.stdin.close()
+    results = {
+        label: {state: team[state].rows[0] for state in ("cold", "warm") if state in team and team[state].rows}
+        | {"rows": [row for index in range(share) for row in team[index].rows]}
+        for label, team in teams.items()
+    }
+    statuses = [worker.process.wait() for worker in workers]
+    wrong = any("wrong" in row for worker in workers for row in worker.rows)
+    return results, not any(statuses) and not wrong
 
 
 def speeds(results):
     """For each line of the table, each contender's speed. A group's geometric mean follows its cases."""
     groups = defaultdict(lambda: defaultdict(dict))
-    for label, result in results.items():
-        for row in result["rows"]:
-            if "speed" in row:
-                groups[row["group"]][row["name"]][label] = row["speed"]
+    rows = [(label, row) for label, result in results.items() for row in result["rows"] if "speed" in row]
+    for label, row in sorted(rows, key=lambda pair: pair[1]["place"]):
+        groups[row["group"]][row["name"]][label] = row["speed"]
     table = {}
     for group, cases in groups.items():
         table |= {name if group == "variants" else f"  {group}: {name}": row for name, row in cases.items()}
@@ -85,20 +112,21 @@ def print_table(results):
         ("first GEMM compile, s", "cold", "first_call"),
         ("first GEMM call from the cache, s", "warm", "first_call"),
     ]:
-        table[title] = {label: result[state][key] for label, result in results.items() if result[state]}
-    print(*{result["warm"].get("device", "") for result in results.values()})
+        table[title] = {label: result[state][key] for label, result in results.items() if state in result}
+    print(*{result["warm"]["device"] for result in results.values() if "warm" in result})
     print(" " * 40, *(f"{label:>18}" for label in results))
     for title, row in table.items():
         print(f"{title:40}", *(f"{row[label]:18.3f}" if label in row else " " * 18 for label in results))
     for label, result in results.items():
         for row in result["rows"]:
-            if "refused" in row:
-                print(f"{label} refused {row['name']} {row['config']}: {row['refused'].splitlines()[0]}")
+            for fault in row.keys() & {"refused", "wrong"}:
+                print(f"{label}, {row['name']} {row['config']}: {fault}, {row[fault].splitlines()[0]}")
 
 
 def draw(results, path):
     import matplotlib.pyplot as plt
 
+    results = {label: result for label, result in results.items() if not label.startswith("no ")}
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tegula", "font.size": 9})
     table = {
         title: row for title, row in speeds(results).items() if not title.startswith(" ") and "window" not in title
@@ -127,11 +155,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="the cases to run, as a pattern for 'group: name'")
     parser.add_argument("--no-peers", action="store_true", help="leave out the real Triton and TileLang")
+    parser.add_argument(
+        "--without", action="append", default=[], help="also time TileLang's kernels with this transformation off"
+    )
     parser.add_argument("--json", help="write every config's speed here")
     parser.add_argument("--chart", help="draw the results here (needs matplotlib)")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        results, complete = collect(list(contenders(folder, not args.no_peers)), args.only)
+        results, complete = collect(list(contenders(not args.no_peers, args.without)), args.only, folder)
     print_table(results)
     if args.json:
         Path(args.json).write_text(json.dumps(results, indent=1))

@@ -1,19 +1,40 @@
-"""Measure one language on whichever compiler answers to its name. `run.py` starts this; it prints JSON lines."""
+"""Measure one language on whichever compiler answers to its name. `run.py` starts this; it prints JSON lines.
+
+A worker prepares all that it can, says that it is ready, and times nothing until it reads a line. It then stays
+until its input ends, since a process that leaves the GPU disturbs the one that is being timed.
+"""
 
 import argparse
 import importlib
 import json
 import re
+import signal
 import statistics
+import sys
 import time
 
 import torch
 from problems import CASES, TILES, gemm
 
+PATIENCE = 60
+"""Seconds for any one step. A kernel that hangs ends its own worker, and not the run."""
 
-def seconds(calls, rounds=25):
+
+def report(**fields):
+    print(json.dumps(fields), flush=True)
+
+
+def wait_for_the_gpu():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    signal.alarm(0)
+    report(ready=True)
+    sys.stdin.readline()
+    signal.alarm(PATIENCE)
+
+
+def seconds(calls, flush, rounds=25):
     """Median time of each call. They alternate, since a loaded GPU's clock drifts, and L2 is flushed before each."""
-    flush = torch.empty(256 << 20, dtype=torch.int8, device="cuda")
     events = [[] for _ in calls]
     for _ in range(rounds):
         for call, spans in zip(calls, events, strict=True):
@@ -28,29 +49,37 @@ def seconds(calls, rounds=25):
 
 
 def checked_calls(kernels, case, problem):
-    """A call for each config that the compiler accepts. A wrong result ends the run."""
-    calls = {}
+    """A call for each config that the compiler accepts and gets right."""
+    calls, where = {}, {"group": case.group, "name": case.name}
     for config in case.configs:
+        signal.alarm(PATIENCE)
         try:
             call = getattr(kernels, case.kernel)(*problem.inputs, config)
             result = call()
         except Exception as error:
-            report(group=case.group, name=case.name, config=config, refused=f"{type(error).__name__}: {error}"[:300])
+            report(**where, config=config, refused=f"{type(error).__name__}: {error}"[:300])
             continue
         miss = float((result.float() - problem.expected.float()).norm() / problem.expected.float().norm())
-        if not miss < 1e-2:
-            raise SystemExit(f"{case.group}, {case.name}, {config}: wrong result, relative error {miss:.3g}")
-        calls[config] = call
+        if miss < 1e-2:
+            calls[config] = call
+        else:
+            report(**where, config=config, wrong=f"relative error {miss:.3g}")
     return calls
 
 
-def measure(kernels, case, timed):
-    problem = case.make()
-    calls = checked_calls(kernels, case, problem)
-    if timed and calls:
-        times = {config: seconds([call, problem.vendor]) for config, call in calls.items()}
-        speeds = {str(config): theirs / ours for config, (ours, theirs) in times.items()}
-        report(group=case.group, name=case.name, speed=max(speeds.values()), configs=speeds)
+def speeds(kernels, cases):
+    prepared = []
+    for case in cases:
+        problem = case.make()
+        prepared.append((case, checked_calls(kernels, case, problem), problem.vendor))
+        del problem
+    wait_for_the_gpu()
+    flush = torch.empty(256 << 20, dtype=torch.int8, device="cuda")
+    for case, calls, vendor in prepared:
+        times = {str(config): seconds([call, vendor], flush) for config, call in calls.items()}
+        if times:
+            best = max(theirs / ours for ours, theirs in times.values())
+            report(group=case.group, name=case.name, place=CASES.index(case), speed=best, seconds=times)
 
 
 def launch_seconds(call):
@@ -67,36 +96,36 @@ def launch_seconds(call):
 def overheads(kernels):
     """A warm launch, and the first call of each GEMM config: a compile, or a load if the cache has it."""
     x, y, out = (torch.randn(1024, device="cuda") for _ in range(3))
+    problem, firsts = gemm(4096, 4096, 4096), []
     add = kernels.add(x, y, out)
     add()
     torch.testing.assert_close(out, x + y)
+    wait_for_the_gpu()
     launch = launch_seconds(add) / launch_seconds(lambda: torch.add(x, y, out=out))
-    problem, firsts = gemm(4096, 4096, 4096), []
     for config in TILES:
         torch.cuda.synchronize()
         start = time.perf_counter()
         kernels.gemm(*problem.inputs, config)()
         firsts.append(time.perf_counter() - start)
-    report(device=torch.cuda.get_device_name(), launch=launch, first_call=statistics.median(firsts))
-
-
-def report(**fields):
-    print(json.dumps(fields), flush=True)
+    report(device=torch.cuda.get_device_name(), launch=launch, first_call=statistics.median(firsts), firsts=firsts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("language", choices=["tilelang", "triton"])
-    parser.add_argument("task", choices=["overheads", "compile", "time"])
+    parser.add_argument("task", choices=["overheads", "speeds"])
     parser.add_argument("--only", default="")
     parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
     args = parser.parse_args()
     kernels = importlib.import_module(f"kernels_{args.language}")
     if args.task == "overheads":
-        return overheads(kernels)
-    cases = [c for c in CASES if hasattr(kernels, c.kernel) and re.search(args.only, f"{c.group}: {c.name}")]
-    for case in cases[args.share[0] :: args.share[1]]:
-        measure(kernels, case, timed=args.task == "time")
+        overheads(kernels)
+    else:
+        cases = [c for c in CASES if hasattr(kernels, c.kernel) and re.search(args.only, f"{c.group}: {c.name}")]
+        speeds(kernels, cases[args.share[0] :: args.share[1]])
+    signal.alarm(0)
+    report(done=True)
+    sys.stdin.read()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """What only a real driver can show: streams, graphs, threads and other libraries' arrays."""
 
+import mmap
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -56,3 +59,32 @@ def test_other_libraries_arrays(scale, protocol):
 
 def test_the_timer_sees_work_that_is_only_queued(device):
     assert do_bench(lambda: torch.cuda._sleep(4_000_000), warmup=1, rep=5) > 1
+
+
+def test_cupy_arrays_in_and_out(programs, device):
+    cupy = pytest.importorskip("cupy")
+    x, y = cupy.asarray(np.arange(1000, dtype="float32")), cupy.empty(1000, "float32")
+    Launcher(programs.scale())(x, y, 2.0)
+    assert np.array_equal(y.get(), np.arange(1000) * 2)
+
+
+def test_jax_arrays(scale, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    x = pytest.importorskip("jax").device_put(np.arange(1000, dtype="float32"))
+    if x.device.platform != "gpu":
+        pytest.skip("JAX has no GPU")
+    assert torch.equal(scale(x, 2.0).cpu(), torch.arange(1000.0) * 2)
+
+
+def test_many_launches_leak_nothing(scale):
+    x = torch.ones(2048, device="cuda")
+
+    def used_after(launches):
+        for count in range(launches):
+            scale(x[count % 1000 :], 2.0)
+        torch.cuda.synchronize()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        return resident, torch.cuda.memory_allocated()
+
+    (host, gpu), (host_later, gpu_later) = used_after(10_000), used_after(100_000)
+    assert host_later - host < 1 << 20 and gpu_later == gpu
