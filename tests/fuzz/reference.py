@@ -7,13 +7,18 @@ import numpy as np
 from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Leave, Load, Loop, Op, Store
 
 UNTOUCHED = 77
-_EXACT = {"float16": 1 << 11, "bfloat16": 1 << 8, "float32": 1 << 24, "int32": 1 << 31, "int64": 1 << 62}
+_EXACT = {
+    "float8_e4m3fn": 1 << 4, "float16": 1 << 11, "bfloat16": 1 << 8, "float32": 1 << 24,
+    "int8": 127, "int32": 1 << 31, "int64": 1 << 62,
+}  # fmt: skip
 _OPERATORS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.minimum, "max": np.maximum, "abs": np.abs,
     "neg": np.negative, "and": np.bitwise_and, "xor": np.bitwise_xor, "shl": np.left_shift, "shr": np.right_shift,
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "both": np.logical_and, "either": np.logical_or,
     "where": np.where, "turn": np.transpose, "narrow": lambda x: x.astype(np.int8).astype(np.int64),
-    "float": lambda x: x.astype(np.float64), "int": lambda x: x.astype(np.int64),
+    "float": lambda x: x.astype(np.float64), "int": lambda x: x.astype(np.int64), "unsigned": lambda x: x & 0xFFFF,
+    "long": lambda x, y: x * 1000003 + y >> 7, "double": lambda x, y: x + y,
+    "half": lambda x, y: _exact(_exact(x, "float16") * _exact(y, "float16"), "float16"),
 }  # fmt: skip
 
 
@@ -35,7 +40,7 @@ def evaluate(program, inputs):
 
 
 def _exact(value, dtype):
-    if np.abs(value).max() > _EXACT[dtype]:
+    if np.abs(value).max(initial=0) > _EXACT[dtype]:
         raise Unsuitable
     return value
 
@@ -118,11 +123,16 @@ class _Instance:
         right = self.window(stmt.right, trip).T if stmt.turned else self.window(stmt.right, trip)
         _exact(left, self.program.inputs[0].dtype.replace("float32", "float16"))  # tf32 has the bits of float16
         scale = {"scaled": self.values["r1"], "overwrite": 0, "cleared": 0}.get(stmt.form, 1)
-        _exact(4 * (np.abs(self.values[stmt.target] * scale) + np.abs(left) @ np.abs(right)), "float32")
+        largest = np.abs(self.values[stmt.target] * scale) + np.abs(left) @ np.abs(right)
+        _exact(4 * largest, "float32")
+        if self.program.inputs[0].dtype.startswith("float8"):  # whose sums keep fewer bits in the tensor cores
+            _exact(largest, "float16")
         self.assign(stmt.target, self.values[stmt.target] * scale + left @ right)
 
     def store(self, stmt):
-        height = self.program.tile[0]
-        place = self.outputs[stmt.output][self.py, self.px * height : (self.px + 1) * height]
-        value = np.broadcast_to(self.expr(stmt.value), self.program.tile)[: place.shape[0], : place.shape[1]]
-        place[:] = _exact(value + place * stmt.atomic, self.program.outputs[stmt.output].dtype)
+        tensor, output = self.program.outputs[stmt.output], self.outputs[stmt.output][self.py]
+        rows, cols = np.indices(self.program.tile) + np.reshape(tensor.corner, (2, 1, 1))
+        rows += self.px * self.program.tile[0]
+        inside = (rows >= 0) & (rows < tensor.rows) & (cols >= 0) & (cols < tensor.cols)
+        value, place = np.broadcast_to(self.expr(stmt.value), self.program.tile)[inside], (rows[inside], cols[inside])
+        output[place] = _exact(value + output[place] * (stmt.style == "atomic"), tensor.dtype)

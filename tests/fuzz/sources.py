@@ -1,9 +1,9 @@
 """A random program as the source of a module whose `launch(inputs, outputs)` runs it. The inputs have margins."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 
-from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Leave, Load, Loop, Op, Store
+from .programs import BATCH, MARGIN, VARIABLES, Assign, Branch, Combine, Dot, Index, Leave, Load, Loop, Op, Store
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "//", "mod": "%", "and": "&", "xor": "^", "shl": "<<", "shr": ">>",
@@ -49,6 +49,13 @@ class _Writer:
             self.line("pass")
         self.depth -= 1
 
+    @contextmanager
+    def before_the_loop(self):
+        _, place, depth = self.loops[-1]
+        later, inner, self.lines, self.depth = self.lines[place:], self.depth, self.lines[:place], depth
+        yield
+        self.lines, self.depth = self.lines + later, inner
+
     def shape(self, axes):
         return tuple(self.program.tile["ij".index(axis)] for axis in axes)
 
@@ -65,6 +72,15 @@ class _Writer:
         if index.step % step:
             trip, factor = f"({trip} // {step})", index.step
         return _sum(("px", index.block), (trip, factor * moving), ("", index.shift))
+
+    def corner(self, store):
+        row, col = self.program.outputs[store.output].corner
+        return self.start(Index(self.program.tile[0], shift=row)), self.start(Index(shift=col))
+
+    def operand(self, window):
+        """The name of a product's operand."""
+        with self.before_the_loop() if window.early and self.loops else nullcontext():
+            return self.fetch(window)
 
     def block(self, block):
         for stmt in block:
@@ -89,7 +105,10 @@ class _Triton(_Writer):
     operators = _COMMON | {
         "min": "tl.minimum({}, {})", "max": "tl.maximum({}, {})", "abs": "tl.abs({})", "where": "tl.where({}, {}, {})",
         "turn": "tl.trans({})", "narrow": "tl.cast({}, tl.int8).to(tl.int32)", "float": "tl.cast({}, tl.float32)",
-        "int": "tl.cast({}, tl.int32)",
+        "int": "tl.cast({}, tl.int32)", "unsigned": "tl.cast({}, tl.uint16).to(tl.int32)",
+        "long": "((tl.cast({}, tl.int64) * 1000003 + {}) >> 7).to(tl.int32)",
+        "half": "(tl.cast({}, tl.float16) * tl.cast({}, tl.float16)).to(tl.float32)",
+        "double": "(tl.cast({}, tl.float64) + {}).to(tl.float32)",
     }  # fmt: skip
 
     def module(self):
@@ -126,14 +145,21 @@ class _Triton(_Writer):
     def loop(self, name, trips, step, stages):
         return self.under(f"for {name} in tl.range(0, {trips} * {step}, {step}, num_stages={stages}):")
 
+    @staticmethod
+    def whole_block(verb, style, x, shape, starts, value=""):
+        tensor, corner = f"{x} + py * {x}_batch, ({x}_rows, {x}_cols), ({x}_row, {x}_col)", f"({', '.join(starts)}), "
+        if style == "descriptor":
+            return f"tl.make_tensor_descriptor({tensor}, {shape}).{verb}({corner}{value})"
+        return f"tl.{verb}(tl.make_block_ptr({tensor}, {corner}{shape}, (1, 0)), {value}boundary_check=(0, 1))"
+
+    def fetch(self, window):
+        self.line(f"{(name := f'operand{next(self.serials)}')} = {self.window(window)}")
+        return name
+
     def window(self, window):
         x, starts = f"x{window.tensor}", [self.start(index) for index in window.starts]
-        tensor = f"{x} + py * {x}_batch, ({x}_rows, {x}_cols), ({x}_row, {x}_col)"
-        if window.style == "descriptor":
-            return f"tl.make_tensor_descriptor({tensor}, {window.shape}).load(({', '.join(starts)}))"
-        if window.style == "block pointer":
-            block = f"tl.make_block_ptr({tensor}, ({', '.join(starts)}), {window.shape}, (1, 0))"
-            return f"tl.load({block}, boundary_check=(0, 1))"
+        if window.style in ("descriptor", "block pointer"):
+            return self.whole_block("load", window.style, x, window.shape, starts)
         advanced = window.style == "advanced" and self.loops and self.depth == self.loops[-1][2] + 1
         advanced = advanced and all(index.checks != "%" or not index.step for index in window.starts)
         offsets, bounds = [], []
@@ -156,8 +182,8 @@ class _Triton(_Writer):
         mask = f", {' & '.join(bounds)}, {window.fill}" if bounds else ""
         if not advanced:
             return f"tl.load({pointers}{mask})"
-        name, (_, place, depth) = f"p{next(self.serials)}", self.loops[-1]
-        self.lines.insert(place, f"{'    ' * depth}{name} = {pointers}")
+        with self.before_the_loop():
+            self.line(f"{(name := f'p{next(self.serials)}')} = {pointers}")
         self.line(f"{name}_tile = tl.load({name}{mask})")
         self.line(f"{name} += {_sum((f'{x}_row', window.starts[0].step), (f'{x}_col', window.starts[1].step))}")
         return f"{name}_tile"
@@ -169,22 +195,24 @@ class _Triton(_Writer):
         self.line(f"{stmt.target} = {self.window(stmt.window)}.to(tl.{VARIABLES[stmt.target][0]})")
 
     def store(self, stmt):
-        y, rows = f"y{stmt.output}", f"(px * {self.program.tile[0]} + i[:, None])"
-        value = self.expr(stmt.value, "ij")
-        place, mask = (
-            f"{y} + py * {y}_batch + {rows} * {y}_row + j[None, :]",
-            f"({rows} < y0_rows) & (j[None, :] < y0_cols)",
-        )
-        self.line(f"tl.{'atomic_add' if stmt.atomic else 'store'}({place}, {value}, {mask})")
+        y, tensor, starts = f"y{stmt.output}", self.program.outputs[stmt.output], self.corner(stmt)
+        if stmt.style in ("descriptor", "block pointer"):
+            value = f"{self.full(stmt.value, 'int32', 'ij')}.to(tl.{tensor.dtype}), "
+            return self.line(self.whole_block("store", stmt.style, y, self.program.tile, starts, value))
+        rows, cols = f"({starts[0]} + i[:, None])", f"({starts[1]} + j[None, :])"
+        bounds = [f"({rows} < y0_rows)", f"({cols} < y0_cols)"]
+        bounds += [f"({at} >= 0)" for at, shift in zip((rows, cols), tensor.corner, strict=True) if shift < 0]
+        verb, place = "atomic_add" if stmt.style == "atomic" else "store", f"{y} + py * {y}_batch + {rows} * {y}_row"
+        self.line(f"tl.{verb}({place} + {cols}, {self.expr(stmt.value, 'ij')}, {' & '.join(bounds)})")
 
     def combine(self, stmt):
         function = "cumsum" if VARIABLES[stmt.target][1] == "ij" else stmt.op
         self.line(f"{stmt.target} = tl.{function}({stmt.source}, {stmt.axis})")
 
     def dot(self, stmt):
-        total, dtype = stmt.target, self.program.inputs[0].dtype
-        left = f"{stmt.left}.to(tl.{dtype})" if isinstance(stmt.left, str) else self.window(stmt.left)
-        operands = f"{left}, {self.window(stmt.right)}{'.T' * stmt.turned}"
+        total, dtype = stmt.target, self.program.inputs[0].dtype.replace("_e4m3fn", "e4nv")
+        left = f"{stmt.left}.to(tl.{dtype})" if isinstance(stmt.left, str) else self.operand(stmt.left)
+        operands = f"{left}, {self.operand(stmt.right)}{'.T' * stmt.turned}"
         lines = {
             "accumulate": [f"{total} = tl.dot({operands}, {total})"],
             "add": [f"{total} += tl.dot({operands})"],
@@ -200,7 +228,10 @@ class _TileLang(_Writer):
     operators = _COMMON | {
         "min": "T.min({}, {})", "max": "T.max({}, {})", "abs": "T.abs({})", "where": "T.if_then_else({}, {}, {})",
         "turn": "{}[j, i]", "narrow": "T.Cast('int32', T.Cast('int8', {}))", "float": "T.Cast('float32', {})",
-        "int": "T.Cast('int32', {})",
+        "int": "T.Cast('int32', {})", "unsigned": "T.Cast('int32', T.Cast('uint16', {}))",
+        "long": "T.Cast('int32', (T.Cast('int64', {}) * 1000003 + {}) >> 7)",
+        "half": "T.Cast('float32', T.Cast('float16', {}) * T.Cast('float16', {}))",
+        "double": "T.Cast('float32', T.Cast('float64', {}) + {})",
     }  # fmt: skip
 
     def module(self):
@@ -243,6 +274,9 @@ class _TileLang(_Writer):
         self.line(f"{(name := f'{scope}{next(self.serials)}')} = T.alloc_{scope}({shape}, {dtype!r})")
         return name
 
+    def fetch(self, window):
+        return self.window(window, self.allocate("shared", window.shape, self.program.inputs[window.tensor].dtype))
+
     def window(self, window, target):
         x, (row, col) = f"x{window.tensor}", map(self.start, window.starts)
         element, tensor = f"{x}[py, {row} + i, {col} + j]", self.tensors[x]
@@ -264,19 +298,22 @@ class _TileLang(_Writer):
 
     def load(self, stmt):
         if stmt.window.style == "descriptor":
-            staged = self.allocate("shared", stmt.window.shape, self.program.inputs[stmt.window.tensor].dtype)
-            self.line(f"T.copy({self.window(stmt.window, staged)}, {stmt.target})")
+            self.line(f"T.copy({self.fetch(stmt.window)}, {stmt.target})")
         else:
             self.window(stmt.window, stmt.target)
 
     def store(self, stmt):
-        y, row = f"y{stmt.output}", f"px * {self.program.tile[0]}"
-        if stmt.atomic:
-            self.each("ij", f"T.atomic_add({y}[py, {row} + i, j], {self.expr(stmt.value)})")
+        y, (row, col) = f"y{stmt.output}", self.corner(stmt)
+        if stmt.style == "atomic":
+            self.each("ij", f"T.atomic_add({y}[py, {row} + i, {col} + j], {self.expr(stmt.value)})")
         elif stmt.value in VARIABLES and _axes(stmt.value) == {"i", "j"}:
-            self.line(f"T.copy({stmt.value}, {y}[py, {row}, 0])")
+            source = stmt.value
+            if stmt.style == "descriptor":
+                source = self.allocate("shared", self.program.tile, self.tensors[y].dtype)
+                self.line(f"T.copy({stmt.value}, {source})")
+            self.line(f"T.copy({source}, {y}[py, {row}, {col}])")
         else:
-            self.each("ij", f"{y}[py, {row} + i, j] = {self.expr(stmt.value)}")
+            self.each("ij", f"{y}[py, {row} + i, {col} + j] = {self.expr(stmt.value)}")
 
     def combine(self, stmt):
         function = "cumsum" if VARIABLES[stmt.target][1] == "ij" else f"reduce_{stmt.op}"
@@ -287,8 +324,8 @@ class _TileLang(_Writer):
         if isinstance(stmt.left, str):
             self.line(f"T.copy({stmt.left}, {(left := self.allocate('fragment', self.program.tile, dtype))})")
         else:
-            left = self.window(stmt.left, self.allocate("shared", stmt.left.shape, dtype))
-        right = self.window(stmt.right, self.allocate("shared", stmt.right.shape, dtype))
+            left = self.operand(stmt.left)
+        right = self.operand(stmt.right)
         if stmt.form == "scaled":
             self.each("ij", f"{total}[i, j] *= r1[i]")
         if stmt.form == "cleared":

@@ -7,19 +7,23 @@ import os
 import runpy
 import time
 import traceback
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
 
+from tegula import compiler
 from tegula.errors import ResourceError
+from tegula.runtime import watching
 
-from .programs import BATCH, generate, smaller
+from .generator import generate
+from .programs import BATCH, smaller
 from .reference import UNTOUCHED, Unsuitable, evaluate, inputs_for
 from .sources import source_of
 
-SEEDS = range(*map(int, os.environ.get("TEGULA_FUZZ", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("TEGULA_FUZZ", "0:16").split(":")))
 SHRINKING_SECONDS = float(os.environ.get("TEGULA_FUZZ_SHRINK", "60"))
 _serials = count()
 
@@ -27,9 +31,9 @@ _serials = count()
 def placed(values, tensor, device):
     """Values with a tensor's type, order and padding; and all of their memory."""
     rows, cols = values.shape[1:]
-    values = torch.as_tensor(values).to(getattr(torch, tensor.dtype))
-    values = values.mT if tensor.column_major else values
-    memory = torch.nn.functional.pad(values, (0, tensor.padding), value=UNTOUCHED).contiguous().to(device)
+    values = torch.as_tensor(values).mT if tensor.column_major else torch.as_tensor(values)
+    padded = torch.nn.functional.pad(values, (0, tensor.padding), value=UNTOUCHED).contiguous()
+    memory = padded.to(device).to(getattr(torch, tensor.dtype))
     return (memory.mT if tensor.column_major else memory)[:, :rows, :cols], memory
 
 
@@ -85,3 +89,22 @@ def test_a_random_program_agrees_with_numpy(language, seed, device, tmp_path):
             pytest.fail(shrunk(program, found, lambda simpler: fault(simpler, device, tmp_path)), pytrace=False)
         return
     pytest.fail("no suitable program came of this seed")
+
+
+@pytest.mark.targets("emulator")
+@pytest.mark.parametrize("language", ["triton", "tilelang"])
+def test_the_programs_reach_the_schedulers_steps(language, device, tmp_path):
+    missing = {"wgmma,", "mma.sync,", "loaded by TMA", "stored by TMA", "pipelined with cp.async", "persistent"}
+    missing |= {"rotated", "the trips that no mask affects"}
+
+    def take_note(launch):
+        (kernel,) = compiler.translate(launch.program, launch.place.target, launch.options, launch.witness)
+        texts = [remark.text for remark in kernel.context.remarks]
+        missing.difference_update([step for step in missing if any(text.startswith(step) for text in texts)])
+
+    for seed in range(100):
+        with watching.watched_by(take_note), suppress(Unsuitable):
+            fault(generate(language, seed), device, tmp_path)
+        if not missing:
+            return
+    pytest.fail(f"no program was compiled with {missing}")

@@ -73,7 +73,7 @@ def test_jax_arrays(scale, monkeypatch):
     x = pytest.importorskip("jax").device_put(np.arange(1000, dtype="float32"))
     if x.device.platform != "gpu":
         pytest.skip("JAX has no GPU")
-    assert torch.equal(scale(x, 2.0).cpu(), torch.arange(1000.0) * 2)
+    assert type(y := scale(x, 2.0)) is type(x) and np.array_equal(y, np.arange(1000) * 2)
 
 
 def test_many_launches_leak_nothing(scale):
