@@ -18,14 +18,21 @@ class Primitives:
 
     def __getattr__(self, name):
         def call(*args, **options):
-            given = [torch.from_numpy(a.copy()).to(self.device) if isinstance(a, np.ndarray) else a for a in args]
-            result = getattr(primitives, name)(*given, **{"policy": self.policy, **options})
-            for before, after in zip(args, given, strict=True):
-                if isinstance(before, np.ndarray):
-                    assert before.tobytes() == after.cpu().numpy().tobytes()
+            copies = []
+            result = getattr(primitives, name)(*self._on_device(args, copies), **{"policy": self.policy, **options})
+            for before, after in copies:
+                assert before.tobytes() == after.cpu().numpy().tobytes()
             return self._on_host(result)
 
         return call
+
+    def _on_device(self, argument, copies):
+        if isinstance(argument, tuple):
+            return tuple(self._on_device(part, copies) for part in argument)
+        if isinstance(argument, np.ndarray):
+            copies.append((argument, tensor := torch.from_numpy(argument.copy()).to(self.device)))
+            return tensor
+        return argument
 
     def _on_host(self, result):
         if isinstance(result, tuple):

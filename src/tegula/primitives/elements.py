@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from tegula import ir
@@ -36,7 +37,7 @@ class Element:
     width: int | None = None
     """For a record, which is a row of a two-dimensional array, the number of its fields."""
 
-    @property
+    @cached_property
     def fields(self) -> int:
         return self.width or 1
 
@@ -44,7 +45,7 @@ class Element:
     def dtypes(self) -> tuple[str, ...]:
         return (self.dtype,) * self.fields
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.fields * DataType(self.dtype).itemsize
 

@@ -20,6 +20,7 @@ from tegula.tilelang.frontend.values import expr_of, wrap
 
 Function = Callable[..., Any]
 _MOST_PATHS = 256
+_BOOL = Element("bool")
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,13 @@ def _over_every_path(trace: Trace, run: Callable[[], Any]) -> Any:
     return follow({})
 
 
-def formula(function: Function, what: str, *elements: Element) -> Formula:
+def formula(function: Function, what: str, *elements: Element, giving: Element | None = None) -> Formula:
     """Trace a function that takes a scalar for each plain element, and a tuple for each record."""
     if not callable(function):
         raise ArgumentError(f"{what} must be a function, not {function!r}")
     if _is_self_contained(function):
-        return _trace_code(function.__code__, what, elements)
-    return _trace(function, what, elements)
+        return _trace_code(function.__code__, what, elements, giving)
+    return _trace(function, what, elements, giving)
 
 
 def _is_self_contained(function: Function) -> bool:
@@ -102,11 +103,11 @@ def _is_self_contained(function: Function) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _trace_code(code: CodeType, what: str, elements: tuple[Element, ...]) -> Formula:
-    return _trace(FunctionType(code, {}), what, elements)
+def _trace_code(code: CodeType, what: str, elements: tuple[Element, ...], giving: Element | None) -> Formula:
+    return _trace(FunctionType(code, {}), what, elements, giving)
 
 
-def _trace(function: Function, what: str, elements: tuple[Element, ...]) -> Formula:
+def _trace(function: Function, what: str, elements: tuple[Element, ...], giving: Element | None) -> Formula:
     code, operands, place = getattr(function, "__code__", None), [], 0
     for element in elements:
         fields = tuple(wrap(_parameter(place + field, element.dtype)) for field in range(element.fields))
@@ -125,11 +126,12 @@ def _trace(function: Function, what: str, elements: tuple[Element, ...]) -> Form
             while frames and frames.tb_frame.f_globals is globals():
                 frames = frames.tb_next
             raise reported(error.with_traceback(frames), trace.loc) from None
-    return Formula(results, is_record)
+    traced = Formula(results, is_record)
+    return traced.giving(giving, what) if giving else traced
 
 
 def predicate(function: Function, what: str, *elements: Element) -> Formula:
-    return formula(function, what, *elements).giving(Element("bool"), what)
+    return formula(function, what, *elements, giving=_BOOL)
 
 
 def fieldwise(function: Function) -> Function:
@@ -248,20 +250,21 @@ def _accumulator(result: Element) -> Element:
 
 
 @functools.cache
-def _built_in(name: str, result: Element, seeded: bool) -> Operation:
+def _built_in(name: str, element: Element, dtype: str | None, seeded: bool) -> Operation:
+    result = replace(element, dtype=dtype or ("int64" if (name, element.dtype) == ("sum", "bool") else element.dtype))
     if name not in _BUILT_IN:
         raise ArgumentError(f"op must be a function or one of {', '.join(_BUILT_IN)}, not {name!r}")
     if result.is_float and name in ("and", "or", "xor"):
         raise ArgumentError(f"op={name!r} needs integers or bools, not {result.dtype}")
     (function, neutral), state = _BUILT_IN[name], _accumulator(result)
-    traced = formula(fieldwise(function), "op", state, state).giving(state, "op")
+    traced = formula(fieldwise(function), "op", state, state, giving=state)
     return Operation(traced, result, neutral(state.dtype), seeded)
 
 
 def operation(op: str | Function, element: Element, dtype: str | None = None, seeded: bool = False) -> Operation:
     """The operation that gives elements of `dtype`: by default the input's own, but int64 for a sum of bools."""
-    result = replace(element, dtype=dtype or ("int64" if (op, element.dtype) == ("sum", "bool") else element.dtype))
     if isinstance(op, str):
-        return _built_in(op, result, seeded)
+        return _built_in(op, element, dtype, seeded)
+    result = Element(dtype, element.width) if dtype else element
     state = _accumulator(result)
-    return Operation(formula(op, "op", state, state).giving(state, "op"), result, None, seeded)
+    return Operation(formula(op, "op", state, state, giving=state), result, None, seeded)

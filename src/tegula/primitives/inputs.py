@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ NARROW_LIMIT = (1 << 31) - (1 << 26)
 _WIDEST = 64
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Input:
     """A checked array, in contiguous memory."""
 
@@ -67,10 +68,10 @@ class Input:
         return self.data.new_tensor(array, dtype=torch_type(array.dtype.name)) if is_torch(self.data) else array
 
     def policy(self, algorithm: str, choice: PolicyChoice, **sizes: int) -> Policy:
-        if isinstance(choice, Policy):
-            return choice
         if choice is None:
             return _default_policy(algorithm, getattr(self.data, "device", None), **sizes)
+        if isinstance(choice, Policy):
+            return choice
         if not isinstance(choice, str | os.PathLike):
             raise ArgumentError(f"policy must be a Policy or the name of a device, not {choice!r}")
         return select_policy(algorithm, choice, **sizes)
@@ -105,19 +106,29 @@ def dtype_name(dtype: Any, what: str) -> str:
 
 def take(name: str, array: Array, records: bool = True) -> Input:
     """Check an array of scalars, or with `records` also one of rows."""
-    if not isinstance(array, np.ndarray) and not is_torch(array):
+    if is_torch(array):
+        if array.is_nested or array.layout is not sys.modules["torch"].strided:
+            raise ArgumentError(f"{name} must be a dense tensor, but is sparse or nested")
+        data = array.contiguous()
+    elif isinstance(array, np.ndarray):
+        data = np.ascontiguousarray(array)
+    else:
         raise ArgumentError(f"{name} must be a PyTorch tensor or a NumPy array, not a {type(array).__name__}")
-    if getattr(array, "is_nested", False) or str(getattr(array, "layout", "torch.strided")) != "torch.strided":
-        raise ArgumentError(f"{name} must be a dense tensor, but is sparse or nested")
-    dtype, shape = dtype_name(array.dtype, name), tuple(array.shape)
-    if len(shape) != 1 and not (records and len(shape) == 2 and 1 <= shape[1] <= _WIDEST):
-        also = f", or two for records of 1 to {_WIDEST} fields" if records else ""
-        raise ArgumentError(f"{name} must have one dimension{also}, but has shape {shape}")
-    data = np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
-    return Input(name, data, Element(dtype, *shape[1:]), shape[0])
+    shape = array.shape
+    if len(shape) == 1:
+        return Input(name, data, _element(array.dtype, name, None), shape[0])
+    if records and len(shape) == 2 and 1 <= shape[1] <= _WIDEST:
+        return Input(name, data, _element(array.dtype, name, shape[1]), shape[0])
+    also = f", or two for records of 1 to {_WIDEST} fields" if records else ""
+    raise ArgumentError(f"{name} must have one dimension{also}, but has shape {tuple(shape)}")
 
 
-@dataclass(frozen=True)
+@functools.cache
+def _element(dtype: Any, what: str, width: int | None) -> Element:
+    return Element(dtype_name(dtype, what), width)
+
+
+@dataclass(slots=True)
 class Pairs:
     """Keys, and perhaps a value for each."""
 

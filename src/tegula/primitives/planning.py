@@ -42,7 +42,7 @@ def _sum(element: Element) -> Operation:
 
 def _double(element: Element, operands: int = 1) -> Formula:
     function = fieldwise(lambda a, b: a + b)
-    return formula(lambda *x: function(x[0], x[-1]), "function", *[element] * operands).giving(element, "function")
+    return formula(lambda *x: function(x[0], x[-1]), "function", *[element] * operands, giving=element)
 
 
 def _positive(element: Element) -> Formula:

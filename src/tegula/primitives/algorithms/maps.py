@@ -1,6 +1,7 @@
 """Algorithms that treat each element on its own."""
 
 import contextlib
+import functools
 import operator
 from dataclasses import replace
 from typing import Any
@@ -132,12 +133,18 @@ def adjacent_difference_program(policy: Policy, index: str, element: Element, di
     return out.whole
 
 
+@functools.cache
+def _subtraction(element: Element) -> Formula:
+    return formula(fieldwise(operator.sub), "op", element, element, giving=element)
+
+
 def adjacent_difference(x: Array, op: Function | None = None, *, policy: PolicyChoice = None) -> Array:
     """`x[0]`, and then `op(x[i], x[i - 1])`, which by default is their difference."""
     given = take("x", x)
-    difference = formula(op or fieldwise(operator.sub), "op", given.element, given.element).giving(given.element, "op")
+    element = given.element
+    difference = formula(op, "op", element, element, giving=element) if op else _subtraction(element)
     chosen = given.policy("adjacent_difference", policy, type_size=given.size)
-    return adjacent_difference_program(chosen, given.index, given.element, difference)(given.data)
+    return adjacent_difference_program(chosen, given.index, element, difference)(given.data)
 
 
 @program
