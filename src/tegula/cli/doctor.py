@@ -35,7 +35,10 @@ def _compiler(language: host.Language) -> str:
 
 def _nvrtc() -> str:
     nvrtc.compile_cuda("__global__ void nothing() {}", GPUS[max(GPUS)].arch)
-    return "CUDA {}.{}".format(*nvrtc.version())
+    release = "CUDA {}.{}".format(*nvrtc.version())
+    if driver.devices() and nvrtc.version()[0] > driver.version()[0]:
+        raise ToolchainError(f"it is of {release}, and {driver.advice_on_releases()}")
+    return release
 
 
 def _gpus() -> str:

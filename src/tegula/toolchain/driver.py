@@ -31,14 +31,16 @@ _MAP_TYPES |= {"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
 """Every other type travels as bytes, which are type 0."""
 _PORTABLE_CLUSTER = 8
 
-_FAULTS = {700, 710, 714, 715, 716, 717, 718, 719}
+_FAULTS = {700, 702, 710, 714, 715, 716, 717, 718, 719}
 """Errors of a running kernel. They surface in a later call, and leave the context unusable."""
-_MISMATCHES = {35, 200, 209, 222, 803, 804}
+_MISMATCHES = {36, 200, 209, 222}
 """The driver and the compiled code do not belong together."""
 _HINTS = {
     3: "CUDA cannot be used in a process that was forked after using it: start workers with the 'spawn' method",
     701: "the block needs more registers than a multiprocessor has: use fewer threads",
     720: "all blocks of a cooperative launch must be resident at once: make the grid smaller",
+    803: "the driver's library and its kernel module are of different releases: restart the machine after an update",
+    804: "this GPU cannot use a forward-compatibility package: take that out of LD_LIBRARY_PATH",
     912: "the grid's first dimension must be a multiple of the cluster size, which the device must support",
 }
 
@@ -87,9 +89,15 @@ def check(status: int, doing: str) -> None:
     if status in _FAULTS:
         raise KernelFault(f"{message}\n  hint: an earlier kernel faulted; `tegula run --target emulator` finds where")
     if status in _MISMATCHES:
-        advice = "update the NVIDIA driver, or install an NVRTC of the driver's own major release"
-        raise ToolchainError("{}\n  hint: the driver supports CUDA {}.{}: {}".format(message, *version(), advice))
+        raise ToolchainError(f"{message}\n  hint: {advice_on_releases()}")
     raise LaunchError(message)
+
+
+def advice_on_releases() -> str:
+    """What to do where NVRTC is of a later major release than the driver, which then cannot load its code."""
+    major, minor = version()
+    older = "`pip uninstall nvidia-cuda-nvrtc` and `pip install 'tegula[cuda12]'`"
+    return f"the driver supports CUDA {major}.{minor}: update it, or {older if major == 12 else f'use NVRTC {major}'}"
 
 
 def call(name: str, *arguments: object) -> None:
@@ -181,6 +189,13 @@ def wait_for_stream(index: int, stream: int, other: int) -> None:
             call("cuStreamWaitEvent", c_void_p(stream), event, 0)
         finally:
             call("cuEventDestroy_v2", event)
+
+
+def is_capturing(index: int, stream: int) -> bool:
+    """Whether a stream's work goes into a graph, and is not run."""
+    with current(index):
+        call("cuStreamIsCapturing", c_void_p(stream), byref(status := c_int()))
+    return bool(status.value)
 
 
 def encode_tensor_map(

@@ -14,7 +14,7 @@ from typing import Any
 from tegula.errors import ToolchainError
 from tegula.toolchain.host import BuildFailure, file_identity
 
-_INSTALL = "install it with `pip install 'tegula[cuda]'`"
+_INSTALL = "install it with `pip install 'tegula[cuda]'`, or `tegula[cuda12]` for a driver or a PyTorch of CUDA 12"
 _OLDEST = (12, 4)
 
 
@@ -91,8 +91,8 @@ def compile_cuda(source: str, arch: str, flags: Sequence[str] = ()) -> Output:
         log = _text(_fetch(program, "ProgramLog"))
         if status == bindings.nvrtcResult.NVRTC_ERROR_COMPILATION:
             raise BuildFailure(log)
-        if status:
-            raise ToolchainError(f"NVRTC failed with {status.name}\n{log}")
+        if status:  # such as for an architecture that is newer than NVRTC
+            raise ToolchainError("NVRTC {}.{} failed for ".format(*version()) + f"{arch} with {status.name}\n{log}")
         return Output(_fetch(program, "CUBIN"), _text(_fetch(program, "PTX")), read_usage(log))
     finally:
         bindings.nvrtcDestroyProgram(program)
