@@ -12,14 +12,14 @@ typedef struct { long context; int shared_limit; } Function;
 typedef struct { uint64_t address, shape[5], strides[4]; uint32_t box[5], type, rank, swizzle; } Map;
 typedef struct { uint64_t grid[3], threads, shared, stream, cluster, cooperative, context; void** params; } Launch;
 
-int device_count = 1, capability = 90, next_status, modules_loaded, maps_encoded, live_events, live_allocations;
+int device_count = 1, capability = 90, release = 13000, capturing, next_status, modules_loaded, maps_encoded, live_events, live_allocations;
 int flushes, waits, synchronizations;
 void (*on_launch)(const Launch*);
 static __thread long context;  /* a device's index plus one */
 static float clock_ms;
 
 int cuInit(unsigned flags) { return device_count ? OK : 100; }
-int cuDriverGetVersion(int* version) { *version = 13000; return OK; }
+int cuDriverGetVersion(int* version) { *version = release; return OK; }
 int cuGetErrorName(int status, const char** name) { *name = "CUDA_ERROR_MOCK"; return OK; }
 int cuGetErrorString(int status, const char** text) { *text = "as the test asked"; return OK; }
 
@@ -46,6 +46,7 @@ int cuCtxGetCurrent(long* result) { *result = context; return OK; }
 int cuCtxSetCurrent(long chosen) { context = chosen; return OK; }
 int cuCtxSynchronize(void) { return context ? OK : INVALID_CONTEXT; }
 int cuStreamSynchronize(void* stream) { ++synchronizations; return cuCtxSynchronize(); }
+int cuStreamIsCapturing(void* stream, int* status) { *status = capturing; return cuCtxSynchronize(); }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return OK; }
 
 int cuModuleLoadData(const void** module, const char* image) {

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from tegula import ArgumentError, KernelFault, LaunchError, ToolchainError, compiler, ir
-from tegula.runtime import Launcher, Options, locate
-from tegula.toolchain import driver
-from tegula.tuning import timing
+from tegula import ArgumentError, KernelFault, LaunchError, TegulaError, ToolchainError, compiler, ir
+from tegula.cli import main
+from tegula.runtime import Launcher, Options, calls, locate
+from tegula.toolchain import driver, nvrtc
+from tegula.tuning import Trial, autotune, timing
 
 MAP = "<Q5Q4Q5I3I"
 
@@ -152,11 +153,58 @@ def test_a_host_tensor_among_device_tensors_is_refused(gpu, scale):
     assert len(gpu.launches) == 1
 
 
-@pytest.mark.parametrize(("status", "error"), [(700, KernelFault), (720, LaunchError), (209, ToolchainError)])
+@pytest.mark.parametrize(
+    ("status", "error"), [(700, KernelFault), (702, KernelFault), (720, LaunchError), (209, ToolchainError)]
+)
 def test_driver_errors(gpu, scale, status, error):
     gpu["next_status"] = status
     with pytest.raises(error, match=r"launching k failed with CUDA_ERROR_MOCK .*\n  hint"):
         scale(*vectors(gpu), 1.0)
+
+
+def test_an_nvrtc_that_is_newer_than_the_driver_is_named_at_launch_and_by_the_doctor(gpu, scale, monkeypatch, capsys):
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
+    monkeypatch.setattr(nvrtc, "compile_cuda", lambda *_: None)
+    monkeypatch.setenv("COLUMNS", "400")
+    main(["doctor"])
+    assert "can run here: cuda" in capsys.readouterr().out
+    gpu["release"], gpu["next_status"] = 12080, 200
+    main(["doctor"])
+    assert "can run here: emulator" in (report := capsys.readouterr().out) and "tegula[cuda12]" in report
+    with pytest.raises(ToolchainError, match=r"supports CUDA 12\.8.*cuda12"):
+        scale(*vectors(gpu), 1.0)
+
+
+def test_the_constants_are_those_of_nvidias_own_bindings():
+    cuda = pytest.importorskip("cuda.bindings.driver")
+    types = {f"DATA_TYPE_{name.upper()}": code for name, code in driver._MAP_TYPES.items() if name != "int16"}
+    swizzles = {f"SWIZZLE_{size}B" if size else "SWIZZLE_NONE": code for size, code in driver._SWIZZLES.items()}
+    ours = {f"TENSOR_MAP_{name}": code for name, code in (types | swizzles).items()} | {
+        "TENSOR_MAP_L2_PROMOTION_L2_256B": driver._L2_PROMOTION_256B,
+        "DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": driver._MULTIPROCESSOR_COUNT,
+        "DEVICE_ATTRIBUTE_L2_CACHE_SIZE": driver._L2_CACHE_SIZE,
+        "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": driver._MAJOR,
+        "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": driver._MINOR,
+        "DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": driver._SHARED_OPT_IN,
+        "FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": driver._MAX_DYNAMIC_SHARED,
+        "FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED": driver._NON_PORTABLE_CLUSTERS,
+        "POINTER_ATTRIBUTE_DEVICE_ORDINAL": driver._POINTER_DEVICE,
+        "STREAM_CAPTURE_MODE_RELAXED": driver._CAPTURE_RELAXED,
+        "EVENT_DISABLE_TIMING": driver._EVENT_DISABLE_TIMING,
+        "LAUNCH_ATTRIBUTE_COOPERATIVE": calls._COOPERATIVE,
+        "LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION": calls._CLUSTER_DIMENSION,
+    }
+    enums = [value for value in vars(cuda).values() if hasattr(value, "__members__")]
+    theirs = {name: int(member) for enum in enums for name, member in enum.__members__.items()}
+    assert ours == {name: theirs[f"CU_{name}"] for name in ours}
+
+
+def test_a_sweep_is_refused_during_a_capture_before_anything_runs(gpu, scale):
+    trial = Trial(scale, (*vectors(gpu), 1.0))
+    gpu["capturing"] = 1
+    with pytest.raises(TegulaError, match="call it once before the capture"):
+        autotune("scale", [{}], lambda _: trial, source="", key=[], place=locate(*trial.args))
+    assert not gpu.launches and not gpu["flushes"]
 
 
 def test_grid_limits(gpu, programs, prebuilt):

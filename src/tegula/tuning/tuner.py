@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tegula.errors import KernelFault, ResourceError, TegulaError, ToolchainError
-from tegula.runtime import Place, tracing, watching
-from tegula.toolchain import host, store
+from tegula.runtime import Place, streams, tracing, watching
+from tegula.toolchain import driver, host, store
 from tegula.tuning import records, timing
 from tegula.tuning.trial import Trial
 
@@ -137,6 +137,8 @@ class _Sweep(Generic[Config]):
     def time_all(self, warmup: float, rep: float, bench: Callable[[timing.Call], Any] | None) -> None:
         if not (pending := [number for number in range(len(self.configs)) if number not in self.outcomes]):
             return
+        if (index := self.place.index) is not None and driver.is_capturing(index, streams.current(index)):
+            raise TegulaError(f"{self.record.kernel} cannot be tuned in a CUDA graph: call it once before the capture")
         with _progress(self.record.kernel, 2 * len(pending)) as self.advance:
             if (address := os.environ.get(CLUSTER)) and bench is None:
                 self._time_on_cluster(address, pending, warmup, rep)
