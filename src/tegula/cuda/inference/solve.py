@@ -126,10 +126,10 @@ class _Solver:
                 if use.axes is None or use.free_axes or use.fragment in seen:
                     continue
                 seen.add(use.fragment)
-                seed_axes = {held: axes[own] for own, held in use.axes.items()}
+                seed_axes = {held: axes[own] for own, held in use.axes.items() if own in axes}
                 for rank, other in self.users[use.fragment]:
                     neighbour = self.sites[rank]
                     if neighbour not in axes_of and other.axes is not None and not other.free_axes:
-                        axes_of[neighbour] = {own: seed_axes[held] for own, held in other.axes.items()}
+                        axes_of[neighbour] = {own: seed_axes[h] for own, h in other.axes.items() if h in seed_axes}
                         pending.append(neighbour)
         return wishes, combined
