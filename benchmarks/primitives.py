@@ -1,11 +1,14 @@
 """Time tegula.primitives on a GPU beside CUB and PyTorch, in one run, and check each result.
 
     python benchmarks/primitives.py [--cub cub_baseline.cu] [--policies] [--json FILE]
+    python benchmarks/primitives.py --cpu
 
 The CUB program is built with nvcc, and prints a name and milliseconds on each line for 2^28 scrambled uint32 (for the
 histogram, 2^28 bytes). `speed` is the other side's time over Tegula's, so above 1 is faster. Each time is the median
 span between two events around one call on an idle GPU, as CUB's is, so it includes the Python of the call and the wait
 for a count where the result's length depends on one. `queued` is the same behind other work, which hides that Python.
+
+With --cpu it times some of them beside NumPy, on 2^20 int32. TEGULA_NUM_THREADS=1 gives both sides one thread.
 """
 
 import argparse
@@ -13,8 +16,10 @@ import json
 import statistics
 import subprocess
 import tempfile
+import timeit
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tegula import primitives
@@ -70,6 +75,29 @@ def beside_torch(n):
     yield "scan", lambda: (primitives.scan(whole),), lambda: (whole.cumsum(0),)
 
 
+def beside_numpy(n):
+    """For each case, Tegula's call and NumPy's."""
+    x = np.random.default_rng(0).integers(0, 1 << 30, n, dtype=np.int32)
+    few, p = x >> 28, primitives
+    yield "transform", lambda: p.transform(x, lambda v: v * 3), lambda: x * 3
+    yield "reduce", lambda: p.reduce(x), lambda: x.sum(dtype=np.int32)
+    yield "scan", lambda: p.scan(x), lambda: x.cumsum(dtype=np.int32)
+    yield "select_if", lambda: p.select_if(x, lambda v: v & 1), lambda: x[x & 1 == 1]
+    yield "unique", lambda: p.unique_by_key(few), lambda: few[np.diff(few, prepend=-1) != 0]
+    yield "histogram", lambda: p.histogram(x, 256, 0, 1 << 30), lambda: np.histogram(x, 256, (0, 1 << 30))[0]
+    yield "topk", lambda: p.topk(x, 100)[0], lambda: np.sort(x[np.argpartition(x, -100)[-100:]])[::-1]
+    yield "radix_sort", lambda: p.radix_sort(x), lambda: np.sort(x, kind="stable")
+    yield "merge_sort", lambda: p.merge_sort(x), lambda: np.sort(x, kind="stable")
+
+
+def time_on_cpu():
+    for name, *calls in beside_numpy(1 << 20):
+        if not np.array_equal(*(call() for call in calls)):
+            raise SystemExit(f"{name}: wrong result")
+        ours, theirs = (min(timeit.repeat(call, number=1, repeat=9)) * 1e3 for call in calls)
+        print(f"{name:11} {ours:8.2f} ms  NumPy {theirs:8.2f} ms  speed {theirs / ours:.2f}", flush=True)
+
+
 def check(name, got, expected):
     if not torch.equal(got.view(expected.dtype), expected):
         raise SystemExit(f"{name}: wrong result")
@@ -94,7 +122,11 @@ def main():
     parser.add_argument("--cub", help="the CUB baseline: its source, or the program")
     parser.add_argument("--policies", action="store_true", help="also time some other policies")
     parser.add_argument("--json", help="write the rows here")
+    parser.add_argument("--cpu", action="store_true", help="time the CPU beside NumPy instead")
     args = parser.parse_args()
+    if args.cpu:
+        time_on_cpu()
+        return
     print(torch.cuda.get_device_name(), "| PyTorch", torch.__version__)
 
     def timed(name, call, other):

@@ -7,7 +7,7 @@ import torch
 from tegula import primitives
 from tegula.tuning import Policy
 
-SMALL = Policy(threads=64, items=4)
+SMALL, SMALL_ALONE = Policy(threads=64, items=4), Policy(threads=1, items=256)
 
 
 class Primitives:
@@ -44,13 +44,15 @@ class Primitives:
 
 
 @pytest.fixture
-def small(device):
+def small(target, device):
     """The primitives with tiles of 256 elements, so that short arrays cross many."""
-    return Primitives(device, SMALL)
+    return Primitives(device, SMALL_ALONE if target == "cpu" else SMALL)
 
 
 @pytest.fixture(params=["bi-v100", None], ids=["bi-v100", "default"])
-def each_policy(device, request):
+def each_policy(target, device, request):
+    if target == "cpu" and request.param:
+        pytest.skip("a GPU's policy runs on the emulator")
     return Primitives(device, request.param)
 
 

@@ -9,9 +9,10 @@ from numpy.testing import assert_array_equal
 
 import tegula.tilelang.language as T
 from tegula import primitives
+from tegula.primitives.inputs import take
 from tegula.tuning import select_policy
 
-pytestmark = pytest.mark.targets("cuda", "emulator")
+pytestmark = pytest.mark.targets("cuda", "emulator", "cpu")
 
 
 def same(got, *expected):
@@ -21,8 +22,9 @@ def same(got, *expected):
 
 def lengths(run, algorithm, **sizes):
     """Nothing, one element, the edges of the policy's tile, and several tiles; on a GPU, hundreds of them."""
-    tile = select_policy(algorithm, run.policy or "h100", **sizes).tile
-    if run.policy is None and tile == select_policy(algorithm, "bi-v100", **sizes).tile:
+    policy = take("x", torch.zeros(1, device=run.device)).policy(algorithm, run.policy, **sizes)
+    tile, modest = policy.tile, select_policy(algorithm, "bi-v100", **sizes)
+    if run.policy is None and (policy.threads, policy.items) == (modest.threads, modest.items):
         pytest.skip("the default policy is the BI-V100's")
     many = 1_500_007 if run.device == "cuda" else 2 * tile + 5
     return [0, 1, tile - 1, tile, tile + 1, many]

@@ -9,11 +9,11 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from tegula import primitives
+from tegula import emulator, primitives
 from tegula.primitives import inputs
 from tegula.tuning import Policy
 
-pytestmark = pytest.mark.targets("cuda", "emulator")
+pytestmark = pytest.mark.targets("cuda", "emulator", "cpu")
 same = functools.partial(assert_array_equal, strict=True)
 
 
@@ -160,3 +160,22 @@ def test_numpy_arrays(target):
     same(primitives.scan(x, policy=Policy(32, 1)), np.cumsum(x))
     same(primitives.transform_tile(x, lambda v: v > 0), x > 0)
     same(primitives.segmented_reduce(x, [0, 1, 4], "max", policy=Policy(32, 1)), x[[0, 2]])
+
+
+@pytest.mark.targets("cpu")
+def test_a_cpu_runs_the_kernels_natively_and_on_several_threads(target, sample, monkeypatch):
+    monkeypatch.setenv("TEGULA_NUM_THREADS", "3")
+    monkeypatch.setattr(emulator.Module, "launch", lambda *_: pytest.fail("a kernel ran on the emulator"))
+    x = sample(300_001)
+    same(primitives.reduce(x), x.sum(dtype=np.int32))
+    same(primitives.scan(x), x.cumsum(dtype=np.int32))
+    same(primitives.select_if(x, x > 0), x[x > 0])
+    same(primitives.topk(x, 50)[0], np.sort(x)[::-1][:50])
+    for sort in primitives.radix_sort, primitives.merge_sort:
+        same(sort(x), np.sort(x))
+
+
+@pytest.mark.targets("cpu")
+def test_one_thread_sums_more_floats_than_a_float_can_count(target):
+    n = (1 << 24) + (1 << 12)
+    assert primitives.segmented_reduce(np.ones(n, np.float32), [0, n]).tolist() == [n]

@@ -16,20 +16,22 @@ from tegula import ir
 from tegula.errors import ArgumentError
 from tegula.primitives.elements import Element
 from tegula.primitives.formulas import Function, Operation, operation
+from tegula.runtime import placement
 from tegula.runtime.arrays import is_torch, torch_type
 from tegula.toolchain import driver
-from tegula.tuning.budgets import Budget, load_budget, present_budget
+from tegula.tuning.budgets import present_budget
 from tegula.tuning.policies import Policy, select_policy
 
 Array = Any
 """A PyTorch tensor or a NumPy array."""
 PolicyChoice = Policy | str | os.PathLike[str] | None
-"""A policy, or the device whose policy to take. With None it is the GPU that holds the input, or else an H100."""
+"""A policy, or the device whose policy to take. With None, one that suits where the kernels will run."""
 
 DTYPES = [name for name, dtype in ir.DTYPES.items() if dtype.bits >= (16 if dtype.is_float else 8)]
 NARROW_LIMIT = (1 << 31) - (1 << 26)
 """Up to so many scalars are counted in 32 bits, with room to round up to whole tiles."""
 _WIDEST = 64
+_CPU_TILE_BYTES, _CPU_LIMIT = 16 << 10, 128 << 10
 
 
 @dataclass(slots=True)
@@ -69,7 +71,8 @@ class Input:
 
     def policy(self, algorithm: str, choice: PolicyChoice, **sizes: int) -> Policy:
         if choice is None:
-            return _default_policy(algorithm, getattr(self.data, "device", None), **sizes)
+            device, target = getattr(self.data, "device", None), os.environ.get(placement.VARIABLE)
+            return _default_policy(algorithm, device, target, **sizes)
         if isinstance(choice, Policy):
             return choice
         if not isinstance(choice, str | os.PathLike):
@@ -78,13 +81,13 @@ class Input:
 
 
 @functools.cache
-def _default_policy(algorithm: str, device: Any, **sizes: int) -> Policy:
-    return select_policy(algorithm, _default_budget(device), **sizes)
-
-
-def _default_budget(device: Any) -> Budget:
+def _default_policy(algorithm: str, device: Any, target: str | None, **sizes: int) -> Policy:
     on_gpu = getattr(device, "type", None) == "cuda" and driver.devices()
-    return present_budget(device.index) if on_gpu else load_budget("h100")
+    named = placement.named_target(target)
+    if named.kind == "cpu" if named else not on_gpu:
+        size = sum(value for name, value in sizes.items() if name.endswith("_size"))
+        return Policy(1, _CPU_TILE_BYTES // max(size, 4), limit=_CPU_LIMIT)
+    return select_policy(algorithm, present_budget(device.index) if on_gpu else "h100", **sizes)
 
 
 def _text(element: Element) -> str:

@@ -25,6 +25,7 @@ class Policy:
     """The shape of one block's tile."""
 
     threads: int
+    """Whole warps or, for a CPU, one thread."""
     items: int
     """For each thread."""
     shared_bytes: int = 0
@@ -35,8 +36,9 @@ class Policy:
     def __post_init__(self) -> None:
         if not all(type(number) is int for number in (self.threads, self.items, self.limit)):
             raise ArgumentError(f"a policy is made of whole numbers, not {self}")
-        if self.threads % WARP or not WARP <= self.threads <= 1024 or self.items < 1:
-            raise ArgumentError(f"a policy needs 1 to 32 whole warps of {WARP} threads and at least 1 item, not {self}")
+        if (self.threads != 1 and self.threads not in range(WARP, 1024 + 1, WARP)) or self.items < 1:
+            wanted = f"1 to 32 whole warps of {WARP} threads (or one thread, for a CPU) and at least 1 item"
+            raise ArgumentError(f"a policy needs {wanted}, not {self}")
 
     @property
     def tile(self) -> int:

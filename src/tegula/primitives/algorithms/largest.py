@@ -84,6 +84,8 @@ def select_program(policy: Policy, index: str, key: Element, largest: bool) -> A
 
 def sorting_policy(policy: Policy) -> Policy:
     """For the winners, within the same limits."""
+    if policy.threads == 1:
+        return policy
     return Policy(min(policy.threads, _SORTING[0]), _SORTING[1], limit=policy.limit)
 
 

@@ -4,6 +4,8 @@ The sort of a whole array is Onesweep (Adinets and Merrill, 2022): one pass coun
 further pass reads and writes the keys once, with a look-back for each digit.
 """
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 from tegula.primitives.block.bins import Bins
@@ -93,9 +95,10 @@ def onesweep_program(policy: Policy, index: str, key: Element, value: Element | 
     return results(*out)
 
 
+@functools.lru_cache(maxsize=256)
 def counting_policy(policy: Policy, key: Element) -> Policy:
     """The pass that only counts keeps no tile, so it takes one that suits wide loads."""
-    return Policy(policy.threads, _COUNTING_BYTES // max(key.size, 2), limit=policy.limit)
+    return policy if policy.threads == 1 else replace(policy, items=_COUNTING_BYTES // max(key.size, 2))
 
 
 def radix_sort(
@@ -130,7 +133,7 @@ def segmented_pass_program(policy: Policy, index: str, key: Element, value: Elem
         for number in block.spread(RADIX_BINS):
             following[number] = 0
         T.sync_threads()
-        sweep(block, sources[0], start, stop, lambda held: T.atomic_add(following[digit(held)], 1))
+        sweep(block, sources[0], start, stop, lambda held: block.increment(following, digit(held)))
         T.sync_threads()
 
         def settle(number: Scalar, total: Scalar, below: Scalar) -> None:

@@ -14,12 +14,15 @@ from tegula.tuning.policies import Policy
 @macro
 def _block_total(block: Block, op: Operation, x: Records, start: Scalar, stop: Scalar, **how: Any) -> Value:
     monoid = op.monoid
-    own = Variable("own", monoid.dtypes, monoid.identity)
+    own, in_tile = Variable("own", monoid.dtypes, monoid.identity), Variable("in_tile", monoid.dtypes, monoid.identity)
 
     def include(element: Value) -> None:
-        own.value = monoid.combine(own.value, op.lift(element))
+        in_tile.value = monoid.combine(in_tile.value, op.lift(element))
 
-    sweep(block, x, start, stop, include, **how)
+    def carry() -> None:  # a long sum of floats rounds less in two steps
+        own.value, in_tile.value = monoid.combine(own.value, in_tile.value), monoid.identity
+
+    sweep(block, x, start, stop, include, after_tile=carry, **how)
     return block_scan(block, monoid, lambda item: own.value).total
 
 

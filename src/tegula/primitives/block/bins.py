@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from tegula.primitives.block.tile import Block
 from tegula.primitives.elements import Scalar, T, macro, shared
-from tegula.targets import WARP
 
 _COUNTER = 4
 _ROOM_FOR_COPIES = 32 << 10
@@ -17,7 +16,8 @@ class Bins:
 
     def __init__(self, block: Block, count: int, room: int) -> None:
         fitting = min(room, _ROOM_FOR_COPIES) // (count * _COUNTER)
-        self.block, self.count, self.copies = block, count, min(WARP, 1 << max(fitting.bit_length() - 1, 0))
+        self.block, self.count = block, count
+        self.copies = min(block.warp.lanes, 1 << max(fitting.bit_length() - 1, 0))
         self._counters = shared("bins", "uint32", count * self.copies)
         self._clear()
 
@@ -32,7 +32,7 @@ class Bins:
         T.sync_threads()
 
     def add(self, number: Scalar) -> None:
-        T.atomic_add(self._counters[T.cast(number, "int32") * self.copies + self.block.lane % self.copies], 1)
+        self.block.increment(self._counters, T.cast(number, "int32") * self.copies + self.block.warp.lane % self.copies)
 
     @macro
     def drain(self, action: Callable[[Scalar, Scalar], None]) -> None:

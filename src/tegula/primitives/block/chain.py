@@ -6,12 +6,11 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from tegula.primitives.block.scan import Term, block_scan, from_lane, warp_scan
+from tegula.primitives.block.scan import Term, block_scan
 from tegula.primitives.block.tile import Block, Tile, fill
 from tegula.primitives.elements import Columns, Scalar, T, Value, Variable, choose, macro, registers, shared, typed
 from tegula.primitives.formulas import Monoid, counting
 from tegula.primitives.programs import scratch
-from tegula.targets import WARP
 from tegula.tilelang.frontend.dtypes import DataType
 
 EMPTY, PARTIAL, INCLUSIVE = range(3)
@@ -82,25 +81,25 @@ class Chain:
     def look_back(self, block: Block, number: Scalar, total: Value, seed: Value, first: Scalar = 0) -> Value:
         """All that precedes a tile that has published, starting from `seed` at tile `first`. Ends in a barrier."""
         combine, dtypes, identity = self.monoid.combine, self.monoid.dtypes, self.monoid.identity
-        found = Columns(shared, "before_tile", dtypes, 1)
-        if block.warp == 0:
+        warp, found = block.warp, Columns(shared, "before_tile", dtypes, 1)
+        if warp.index == 0:
             gathered, window = Variable("gathered", dtypes, identity), T.alloc_var("int32", number - 1)
             while True:
                 seen = Variable("seen", ("int32", *dtypes), (INCLUSIVE, *seed))
-                if window - block.lane >= first:
+                if window - warp.lane >= first:
                     while True:
-                        seen.value = self._read(window - block.lane)
+                        seen.value = self._read(window - warp.lane)
                         if seen.value[0] != EMPTY:
                             break
-                ends = T.cast(T.ballot(seen.value[0] == INCLUSIVE), "uint32")
-                past_an_end = (ends & lanes_below(block.lane)) != 0
+                ends = warp.ballot(seen.value[0] == INCLUSIVE)
+                past_an_end = (ends & warp.lanes_below) != 0
                 part = choose(past_an_end, identity, seen.value[1:])
-                span = warp_scan(block.lane, lambda later, earlier: combine(earlier, later), part)
-                gathered.value = combine(from_lane(span, WARP - 1), gathered.value)
+                span = warp.scan(lambda later, earlier: combine(earlier, later), part)
+                gathered.value = combine(warp.from_last(span), gathered.value)
                 if ends != 0:
                     break
-                window -= WARP
-            if block.lane == 0:
+                window -= warp.lanes
+            if warp.lane == 0:
                 self._write(number, INCLUSIVE, combine(gathered.value, typed(total, dtypes)))
                 found[0] = gathered.value
         T.sync_threads()
@@ -164,8 +163,3 @@ class Chain:
             for place in block.spread(count):
                 emit(kind, before[kind] + place, staged[start + place])
         return self.monoid.combine(before, prefixes.total)
-
-
-def lanes_below(lane: Scalar) -> Scalar:
-    """The mask of the lanes before one."""
-    return (T.cast(1, "uint32") << lane) - 1

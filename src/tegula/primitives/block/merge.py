@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tegula.primitives.block.scan import Term
 from tegula.primitives.block.tile import Block
@@ -65,16 +65,12 @@ class MergeTile:
         T.sync_threads()
 
     @macro
-    def merge(self, start: Scalar, middle: Scalar, stop: Scalar) -> None:
-        """Merge two sorted runs that lie side by side. Each thread names the pair in which its own items fall."""
+    def _take(self, items: Iterator[Scalar], a_first: Scalar, middle: Scalar, b_first: Scalar, stop: Scalar) -> None:
+        """Fill some of the thread's items from two sorted runs, which end at `middle` and at `stop`."""
         keys, dtypes = self.keys, self.keys.dtypes
-        taken = T.min(self._first, stop) - start
-        split = merge_path(
-            lambda i: keys[start + i], middle - start, lambda i: keys[middle + i], stop - middle, taken, self.less
-        )
-        a, b = T.alloc_var("int32", start + split), T.alloc_var("int32", middle + taken - split)
+        a, b = T.alloc_var("int32", a_first), T.alloc_var("int32", b_first)
         a_key, b_key = Variable("a", dtypes, keys[self._clamped(a)]), Variable("b", dtypes, keys[self._clamped(b)])
-        for item in T.unroll(self.block.items):
+        for item in items:
             from_b = (b < stop) & ((a >= middle) | self.less.holds(b_key.value, a_key.value))
             place = b if from_b else a
             self._held[item] = choose(from_b, b_key.value, a_key.value)
@@ -83,11 +79,36 @@ class MergeTile:
             following = keys[self._clamped(place + 1)]
             a_key.value, b_key.value = choose(from_b, a_key.value, following), choose(from_b, following, b_key.value)
             a, b = (a if from_b else a + 1), (b + 1 if from_b else b)
+
+    def merge(self, start: Scalar, middle: Scalar, stop: Scalar) -> None:
+        """Merge two sorted runs that lie side by side. Each thread names the pair in which its own items fall."""
+        keys, taken = self.keys, T.min(self._first, stop) - start
+        split = merge_path(
+            lambda i: keys[start + i], middle - start, lambda i: keys[middle + i], stop - middle, taken, self.less
+        )
+        self._take(T.unroll(self.block.items), start + split, middle, middle + taken - split, stop)
         self._put_back()
 
-    @macro
     def sort(self) -> None:
-        """A stable sort: odd-even transposition in each thread's registers, and then merges of ever longer runs."""
+        """A stable sort."""
+        if self.block.is_lone:
+            self._sort_alone()
+        else:
+            self._sort_together()
+
+    @macro
+    def _sort_alone(self) -> None:
+        run = T.alloc_var("int32", 1)
+        while run < self.count:
+            for start in T.serial(0, self.count, 2 * run):
+                middle, stop = T.min(start + run, self.count), T.min(start + 2 * run, self.count)
+                self._take(T.serial(start, stop), start, middle, middle, stop)
+            self._put_back()
+            run *= 2
+
+    @macro
+    def _sort_together(self) -> None:
+        """Odd-even transposition in each thread's registers, and then merges of ever longer runs."""
         held, items = self._held, self.block.items
         for item in T.unroll(items):
             held[item] = self.keys[self._first + item]

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tegula.primitives.block.chain import lanes_below
 from tegula.primitives.block.scan import block_scan
 from tegula.primitives.block.tile import Block, Tile
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, macro, records, registers, shared
 from tegula.primitives.formulas import counting
-from tegula.targets import WARP
 from tegula.tuning.policies import RADIX_BINS
 
 DIGIT_BITS = 8
@@ -27,8 +25,8 @@ def ordered_bits(value: Value, key: Element, descending: bool) -> Scalar:
     sign, ones = T.cast(1 << width - 1, dtype), T.cast((1 << width) - 1, dtype)
     if key.is_float:
         magnitude, infinity = bits & sign - 1, sign - T.cast(1 << _FRACTION_BITS[key.dtype], dtype)
-        signed = T.if_then_else(bits >= sign, sign - magnitude, sign + magnitude)
-        bits = T.if_then_else(magnitude > infinity, ones, signed)
+        negative = -(bits >> width - 1)  # masks, since the C compiler makes branches of nested selections
+        bits = sign + (magnitude ^ negative) - negative | -T.cast(magnitude > infinity, dtype) & ones
     elif key.dtype.startswith("int"):
         bits ^= sign
     return bits ^ ones if descending else bits
@@ -37,19 +35,6 @@ def ordered_bits(value: Value, key: Element, descending: bool) -> Scalar:
 def digit_of(bits: Scalar, place: Scalar) -> Scalar:
     """One byte of ordered bits, counted from the least significant."""
     return T.cast(bits >> place * DIGIT_BITS % bits.dtype.bits, "int32") & RADIX_BINS - 1
-
-
-def _peers(digit: Scalar, one: Scalar) -> Scalar:
-    """The lanes that hold the same digit, by a vote on each bit.
-
-    `one` is a 1 that the C compiler cannot see, or it would test each bit with three instructions in place of one.
-    """
-    peers = ~T.cast(0, "uint32")
-    for bit in range(DIGIT_BITS):
-        is_set = (digit & one << bit) != 0
-        votes = T.cast(T.ballot(is_set), "uint32")
-        peers &= T.if_then_else(is_set, votes, ~votes)
-    return peers
 
 
 def digits_per_thread(block: Block) -> int:
@@ -94,21 +79,21 @@ def distribute(
     `announce(digit, count)` is called as soon as the tile's counts are known, and `locate(digit, count)` as late as
     possible, for the place of the tile's first key with that digit. A short tile counts its gaps as the last digit.
     """
-    block, keys = tile.block, tile.load(sources[0])
-    counts, row = shared("warp_counts", "int32", block.warps * RADIX_BINS), block.warp * RADIX_BINS
-    for part in T.unroll(RADIX_BINS // WARP):
-        counts[row + part * WARP + block.lane] = 0
-    T.sync_warp()
+    block, warp, keys = tile.block, tile.block.warp, tile.load(sources[0])
+    counts, row = shared("warp_counts", "int32", block.warps * RADIX_BINS), warp.index * RADIX_BINS
+    for part in T.unroll(RADIX_BINS // warp.lanes):
+        counts[row + part * warp.lanes + warp.lane] = 0
+    warp.sync()
 
     ranks = registers("ranks", "int32", block.items)  # among the warp's keys with the same digit, above the digit
     for item in T.unroll(block.items):
         own = digit(keys[item]) | (0 if tile.holds(item) else RADIX_BINS - 1)
-        peers = _peers(own, T.min(tile.count, 1))
-        rank = counts[row + own] + T.cast(T.popcount(peers & lanes_below(block.lane)), "int32")
-        T.sync_warp()
-        if peers >> block.lane == 1:
+        peers = warp.peers(own, DIGIT_BITS, T.min(tile.count, 1))
+        rank = counts[row + own] + T.cast(T.popcount(peers & warp.lanes_below), "int32")
+        warp.sync()
+        if peers >> warp.lane == 1:
             counts[row + own] = rank + 1
-        T.sync_warp()
+        warp.sync()
         ranks[item] = rank << DIGIT_BITS | own
     T.sync_threads()
 
@@ -116,16 +101,16 @@ def distribute(
     shifts = shared("shifts", tile.stop.dtype, RADIX_BINS)  # from a place in the sorted tile to one in the target
 
     def count(number: Scalar) -> Scalar:
-        total = sum(counts[warp * RADIX_BINS + number] for warp in tuple(range(block.warps)))
+        total = sum(counts[each * RADIX_BINS + number] for each in tuple(range(block.warps)))
         announce(number, total)
         return total
 
     def spread_starts(number: Scalar, size: Scalar, below: Scalar) -> None:
         start = T.alloc_var("int32", below)
         sizes[number % digits_per_thread(block)], shifts[number] = size, -below
-        for warp in T.unroll(block.warps):
-            in_warp = counts[warp * RADIX_BINS + number]
-            counts[warp * RADIX_BINS + number] = start
+        for each in T.unroll(block.warps):
+            in_warp = counts[each * RADIX_BINS + number]
+            counts[each * RADIX_BINS + number] = start
             start += in_warp
 
     scan_digits(block, "int32", count, spread_starts)

@@ -1,4 +1,4 @@
-"""Prefixes within a warp and within a block."""
+"""Prefixes within a block."""
 
 from __future__ import annotations
 
@@ -8,25 +8,9 @@ from dataclasses import dataclass
 from tegula.primitives.block.tile import Block
 from tegula.primitives.elements import Columns, Scalar, T, Value, Variable, choose, macro, registers, shared, typed
 from tegula.primitives.formulas import Monoid
-from tegula.targets import WARP
 
 Term = Callable[[Scalar], Value]
 """Gives the value of one of the thread's items."""
-
-
-def from_lane(value: Value, lane: Scalar) -> Value:
-    return tuple(T.shfl_sync(field, lane) for field in value)
-
-
-def _from_below(value: Value, distance: int) -> Value:
-    return tuple(T.shfl_up(field, distance) for field in value)
-
-
-def warp_scan(lane: Scalar, combine: Callable[[Value, Value], Value], value: Value, lanes: int = WARP) -> Value:
-    """Inclusive prefixes over the first `lanes` lanes."""
-    for power in range((lanes - 1).bit_length()):
-        value = choose(lane >= 1 << power, combine(_from_below(value, 1 << power), value), value)
-    return value
 
 
 @dataclass(frozen=True)
@@ -57,20 +41,20 @@ class Prefixes:
 @macro
 def block_scan(block: Block, monoid: Monoid, term: Term, chunks: int = 1, vector: int = 1) -> Prefixes:
     """Scan items that lie as a `Tile`'s do. It holds one barrier, and needs another before it runs again."""
-    combine, dtypes, identity = monoid.combine, monoid.dtypes, monoid.identity
+    warp, combine, dtypes, identity = block.warp, monoid.combine, monoid.dtypes, monoid.identity
     in_warp, gathered = Columns(registers, "in_warp", dtypes, chunks), Variable("gathered", dtypes, identity)
     for chunk in T.unroll(chunks):
         own = Variable("own", dtypes, term(chunk * vector))
         for j in T.unroll(1, vector):
             own.value = combine(own.value, typed(term(chunk * vector + j), dtypes))
-        through = warp_scan(block.lane, combine, own.value)
-        in_warp[chunk] = combine(gathered.value, choose(block.lane > 0, _from_below(through, 1), identity))
-        gathered.value = combine(gathered.value, from_lane(through, WARP - 1))
+        through = warp.scan(combine, own.value)
+        in_warp[chunk] = combine(gathered.value, choose(warp.lane > 0, warp.from_below(through, 1), identity))
+        gathered.value = combine(gathered.value, warp.from_last(through))
 
     totals = Columns(shared, "warp_totals", dtypes, block.warps)
-    if block.lane == 0:
-        totals[block.warp] = gathered.value
+    if warp.lane == 0:
+        totals[warp.index] = gathered.value
     T.sync_threads()
-    warps = warp_scan(block.lane, combine, totals[T.min(block.lane, block.warps - 1)], block.warps)
-    before_warp = choose(block.warp > 0, from_lane(warps, T.max(block.warp - 1, 0)), identity)
-    return Prefixes(monoid, term, chunks, vector, in_warp, before_warp, from_lane(warps, block.warps - 1))
+    warps = warp.scan(combine, totals[T.min(warp.lane, block.warps - 1)], block.warps)
+    before_warp = choose(warp.index > 0, warp.from_lane(warps, T.max(warp.index - 1, 0)), identity)
+    return Prefixes(monoid, term, chunks, vector, in_warp, before_warp, warp.from_lane(warps, block.warps - 1))

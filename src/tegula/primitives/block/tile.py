@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import gcd
 
+from tegula.primitives.block.warp import LoneLane, Warp
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, macro, records, registers
-from tegula.targets import WARP
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tuning.policies import Policy
 
 _WIDEST_ACCESS = 16
-_HELPER = Policy(256, 1)
+_HELPERS = 256
 _MOST_SWEEPERS = 2048
 
 
@@ -21,9 +21,17 @@ class Block:
 
     def __init__(self, policy: Policy, index: Scalar) -> None:
         self.threads, self.items, self.size, self.index = policy.threads, policy.items, policy.tile, index
-        self.warps = policy.threads // WARP
-        self.thread = T.get_thread_binding()
-        self.lane, self.warp = self.thread % WARP, self.thread // WARP
+        self.is_lone = policy.threads == 1
+        self.thread = T.cast(0, "int32") if self.is_lone else T.get_thread_binding()
+        self.warp = LoneLane(self.thread) if self.is_lone else Warp(self.thread)
+        self.warps = policy.threads // self.warp.lanes
+
+    def increment(self, counters: Buffer, place: Scalar) -> None:
+        """Add one to a counter in shared memory."""
+        if self.is_lone:
+            counters[place] += 1
+        else:
+            T.atomic_add(counters[place], 1)
 
     def spread(self, count: Scalar) -> Iterator[Scalar]:
         """This thread's share of some numbers, for a `for` statement."""
@@ -51,10 +59,11 @@ def blocks(count: Scalar, policy: Policy) -> Iterator[Block]:
 @macro
 def each(count: Scalar, action: Callable[[Scalar], None]) -> None:
     """A kernel that does something small for each number below `count`."""
-    with blocks(T.ceildiv(count, _HELPER.threads), _HELPER) as block:
-        number = T.cast(block.index, "int64") * block.threads + block.thread
-        if number < count:
-            action(number)
+    with T.Kernel(T.ceildiv(count, _HELPERS), threads=_HELPERS) as block:
+        for helper in T.Parallel(_HELPERS):
+            number = T.cast(block, "int64") * _HELPERS + helper
+            if number < count:
+                action(number)
 
 
 def fill(buffer: Buffer, length: Scalar, value: Scalar) -> None:
@@ -92,7 +101,8 @@ class Tile:
         return self.offset(item) < self.count
 
     def _chunk_offset(self, chunk: Scalar) -> Scalar:
-        return (self.block.warp * self.chunks + chunk) * WARP * self.vector + self.block.lane * self.vector
+        warp = self.block.warp
+        return (warp.index * self.chunks + chunk) * warp.lanes * self.vector + warp.lane * self.vector
 
     def empty(self, name: str, element: Element) -> Records:
         return records(registers, name, element, self.block.items)
@@ -171,9 +181,11 @@ def sweep(
     action: Callable[[Value], None],
     share: tuple[Scalar, Scalar] = (0, 1),
     aligned: bool = False,
+    after_tile: Callable[[], None] = lambda: None,
 ) -> None:
     """Call `action(element)`, in no order, on a stretch of an array: with `share` (i, n), on every nth tile from i."""
     for number in T.serial(share[0], T.ceildiv(stop - start, block.size), share[1]):
         tile = Tile(block, start + number * block.size, stop, source.element if aligned else None)
         held = tile.load(source)
         tile.each_item(lambda item: action(held[item]))  # noqa: B023
+        after_tile()
