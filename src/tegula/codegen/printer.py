@@ -159,8 +159,10 @@ class Printer:
             return node.args
         if node not in self._places:
             index, base = memory.flat_index(node), node.buffer.root.base
-            place = (index // 2, index % 2) if node.buffer.dtype.bits < 8 else (index,)
-            self._places[node] = place if base is None else (*place, base)
+            index, *half = (index // 2, index % 2) if node.buffer.dtype.bits < 8 else (index,)
+            if isinstance(base, ir.Const):  # C compilers turn an access that is based on a null pointer into a trap
+                index, base = ir.ZERO, base + ir.cast(index, ir.ADDRESS) * node.buffer.dtype.bytes_for(1)
+            self._places[node] = (index, *half) if base is None else (index, *half, base)
         return self._places[node]
 
     def spell(self, node: ir.Expr, operands: Sequence[Code]) -> Code:
