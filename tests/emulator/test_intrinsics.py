@@ -300,7 +300,7 @@ def test_tma_loads_and_stores_boxes(rig, dtype, shape, box, corner, swizzle):
 
 
 @pytest.mark.parametrize("width", [21, 23])
-def test_tma_clips_a_row_that_ends_within_16_bytes(rig, width):
+def test_tma_clips_loads_at_the_element_and_stores_at_16_bytes(rig, width):
     k, data = rig(), words(8, 32).astype(np.uint16) | 1
     source, target = k.input("source", data), k.output("target", np.uint16, 8, 32)
     clipped, whole = k.shared("clipped", ir.UINT16, 256), k.shared("whole", ir.UINT16, 256)
@@ -318,7 +318,7 @@ def test_tma_clips_a_row_that_ends_within_16_bytes(rig, width):
         k.call("tma_store_wait", params=(0, 1))
     results = k.compare()
     same(results["image"].reshape(8, 32), data * (width > LANES))
-    same(results["target"], data * (width > LANES))
+    same(results["target"], data * (LANES < 24))
 
 
 def test_a_cluster_shares_a_multicast_load(rig):

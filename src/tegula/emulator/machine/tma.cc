@@ -17,8 +17,8 @@ u32 swizzled(u32 address, u32 swizzle) {
 
 class Transfer {
  public:
-  Transfer(const tg_tensor_map* handle, int rank, tg_place shared, const char* verb, const int (&corner)[5])
-      : map_(*static_cast<const TensorMap*>(handle->description)), corner_(corner) {
+  Transfer(const tg_tensor_map* handle, int rank, tg_place shared, bool store, const int (&corner)[5])
+      : map_(*static_cast<const TensorMap*>(handle->description)), corner_(corner), store_(store) {
     if (u32(rank) != map_.rank)
       fail(shared.site, text("a bulk copy gives %d coordinates for a tensor of rank %u", rank, map_.rank));
     if (i64(corner[0]) * map_.element_bytes % CHUNK)
@@ -27,7 +27,7 @@ class Transfer {
                 who(*current).c_str(), corner[0]));
     bytes = map_.element_bytes;
     for (u32 axis = 0; axis < map_.rank; ++axis) bytes *= map_.box[axis];
-    offset_ = shared_offset(resolve(shared, bytes, 128, verb));
+    offset_ = shared_offset(resolve(shared, bytes, 128, store ? "stores from" : "loads into"));
     tensor_ = tensor_around(map_.address);
   }
 
@@ -48,7 +48,8 @@ class Transfer {
       }
       for (u32 within = 0; within < row_bytes; within += CHUNK) {
         const i64 column = start + within;
-        const u32 valid = inside && column >= 0 ? std::clamp<i64>(width - column, 0, CHUNK) : 0;
+        u32 valid = inside && column >= 0 ? std::clamp<i64>(width - column, 0, CHUNK) : 0;
+        if (valid && store_) valid = CHUNK;  // as on an H100: a load stops at the row's last element, a store does not
         if (valid && launch.program->checked) check(address + column, valid);
         const u32 place = swizzled(SHARED_WINDOW + offset_ + row * row_bytes + within, map_.swizzle) - SHARED_WINDOW;
         visit(place, reinterpret_cast<u8*>(address + column), valid);
@@ -66,6 +67,7 @@ class Transfer {
 
   const TensorMap& map_;
   const int (&corner_)[5];
+  const bool store_;
   u32 offset_;
   Span tensor_;
 };
@@ -100,7 +102,7 @@ void tg_model_tma_load(int rank, tg_place to, const tg_tensor_map* map, tg_place
 void tg_model_tma_load_multicast(int rank, tg_place to, const tg_tensor_map* map, tg_place barrier,
                                  unsigned short blocks, int c0, int c1, int c2, int c3, int c4) {
   const int corner[5] = {c0, c1, c2, c3, c4};
-  const Transfer transfer(map, rank, to, "loads into", corner);
+  const Transfer transfer(map, rank, to, false, corner);
   EACH_LANE(block, blocks) load_into(block_of_rank(block), transfer, to, barrier);
 }
 
@@ -108,7 +110,7 @@ void tg_model_tma_store(int rank, const tg_tensor_map* map, tg_place from, int c
   const int corner[5] = {c0, c1, c2, c3, c4};
   if (*std::min_element(corner, corner + 5) < 0)
     fail(from.site, "out of bounds: a bulk store by " + who(*current) + " starts at a negative coordinate");
-  const Transfer transfer(map, rank, from, "stores from", corner);
+  const Transfer transfer(map, rank, from, true, corner);
   Thread& thread = *current;
   Block& block = *thread.block;
   if (tracking) {
