@@ -255,6 +255,7 @@ ROUGH = {
     **{f"fast_{op}": CLOSE.get(op, np.sqrt) for op in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos")},
     "fast_tanh": np.tanh,
     "fast_div": np.divide,
+    "fast_rcp": np.reciprocal,
     "lgamma": each(math.lgamma),
     "tgamma": each(math.gamma),
     "fma": lambda a, b, c: a * b + c,

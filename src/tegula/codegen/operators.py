@@ -117,7 +117,7 @@ def _float(node: ir.Apply, operands: Sequence[Code]) -> Code:
         return call(f"tg_{op}_{tag(dtype)}", *operands)
     values = [_widened(arg, code) for arg, code in zip(node.args, operands, strict=True)]
     if dtype is ir.FLOAT64:
-        op = op.removeprefix("fast_")
+        op, values = ("div", [literal(1.0, dtype), *values]) if op == "fast_rcp" else (op.removeprefix("fast_"), values)
     if op in _COMPARISONS or op in _SYMBOLS:
         result = infix(values[0], _COMPARISONS.get(op) or _SYMBOLS[op], values[1])
     elif op == "neg":

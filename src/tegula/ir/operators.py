@@ -60,5 +60,6 @@ OPERATORS: dict[str, Operator] = {
     **_each("pow atan2 hypot", 2, "float"),
     # The GPU's approximations for float32, which may flush subnormals. Any more exact result will do.
     **_each("fast_exp fast_exp2 fast_log fast_log2 fast_sqrt fast_rsqrt fast_sin fast_cos fast_tanh", 1, "float"),
+    **_each("fast_rcp", 1, "float"),
     **_each("fast_div", 2, "float"),
 }

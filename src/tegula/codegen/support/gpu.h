@@ -43,7 +43,7 @@ TG_FN ${T} tg_${op}_rn_${T}(${T} a, ${T} b) { return __${letter}${op}_rn(a, b); 
 
 //: tg_fast_${op}_f32
 //| op ptx = exp2 ex2.approx.ftz | log2 lg2.approx.ftz | sqrt sqrt.approx.ftz | rsqrt rsqrt.approx.ftz
-//| op ptx = sin sin.approx.ftz | cos cos.approx.ftz | tanh tanh.approx
+//| op ptx = sin sin.approx.ftz | cos cos.approx.ftz | tanh tanh.approx | rcp rcp.approx.ftz
 TG_FN float tg_fast_${op}_f32(float a) {
   float result;
   asm("${ptx}.f32 %0, %1;" : "=f"(result) : "f"(a));

@@ -122,6 +122,9 @@ TG_FN ${T} tg_${op}_rn_${T}(volatile ${T} a, volatile ${T} b) {
 //| op = exp | exp2 | log | log2 | sqrt | rsqrt | sin | cos | tanh
 TG_FN float tg_fast_${op}_f32(float a) { return ${op}f(a); }
 
+//: tg_fast_rcp_f32
+TG_FN float tg_fast_rcp_f32(float a) { return 1 / a; }
+
 //: tg_fast_div_f32
 TG_FN float tg_fast_div_f32(float a, float b) { return a / b; }
 

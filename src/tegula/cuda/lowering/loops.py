@@ -104,19 +104,27 @@ def _binds_a_buffer(body: ir.Block, coords: tuple[ir.Var, ...]) -> bool:
 
 
 def _with_reciprocals(body: ir.Block, nest: Nest) -> ir.Block:
-    """Multiply by a reciprocal, which the C compiler then takes once, where several trips divide by one value."""
+    """Multiply by a reciprocal, which the C compiler then takes once, where several trips divide by one value.
+
+    The reciprocal of one plus a power needs none of a division's care for tiny divisors.
+    """
     varying = {nest.var_of(digit) for digit in nest.digits}
     bound = {var for stmt in ir.walk(body) for var in ir.bound_by(stmt)}
 
-    def is_shared(node: ir.Expr) -> bool:
-        if not isinstance(node, ir.Apply) or node.op != "fast_div":
-            return False
-        return not varying <= node.args[1].vars and bound.isdisjoint(node.args[1].vars)
-
     def rule(node: ir.Expr) -> ir.Expr:
-        return node.args[0] * ir.apply("fast_div", 1.0, node.args[1]) if is_shared(node) else node
+        match node:
+            case ir.Apply("fast_div", (ir.Const(1.0), ir.Apply("add", terms) as divisor)) if _one_plus_power(terms):
+                return ir.apply("fast_rcp", divisor)
+            case ir.Apply("fast_div", (a, b)) if not varying <= b.vars and bound.isdisjoint(b.vars):
+                return a * ir.apply("fast_div", 1.0, b)
+        return node
 
     def change(expr: ir.Expr) -> ir.Expr:
-        return ir.rewrite(expr, rule) if expr.dtype.is_float and any(map(is_shared, ir.nodes(expr))) else expr
+        return ir.rewrite(expr, rule) if expr.dtype.is_float and any(rule(n) is not n for n in ir.nodes(expr)) else expr
 
     return ir.map_exprs(body, change)
+
+
+def _one_plus_power(terms: tuple[ir.Expr, ...]) -> bool:
+    powers = [term for term in terms if isinstance(term, ir.Apply) and term.op in ("fast_exp", "fast_exp2")]
+    return bool(powers) and ir.Const(1.0, powers[0].dtype) in terms
