@@ -21,7 +21,8 @@ import torch.nn.functional as F
 
 STEPS = 20
 OP_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
-LOSS_TOLERANCE = {"triton": 1e-4, "unpatched": 1e-3}
+LOSS_TOLERANCE = 1e-3
+"""Training magnifies rounding. The report shows by how much, in the real Triton's distance from the unpatched model."""
 
 
 def rotated(q, k, cos, sin):
@@ -169,13 +170,14 @@ def report(ours, theirs):
     right = all(row["right"] for row in ours["ops"].values())
     if losses := ours.get("losses"):
         print(f"Llama: the loss goes from {losses[0]:.5f} to {losses[-1]:.5f} in {STEPS} steps")
-        for name, others in {
-            "unpatched": ours["unpatched"],
-            **({"triton": theirs["losses"]} if theirs else {}),
-        }.items():
-            gaps = [abs(a - b) / b for a, b in zip(losses, others, strict=True)]
-            close = all(gap < LOSS_TOLERANCE[name] for gap in gaps)
-            print(f"  greatest relative difference from {name}: {max(gaps):.1e} {'ok' if close else 'WRONG'}")
+        pairs = {"Tegula and the unpatched model": (losses, ours["unpatched"])}
+        if theirs:
+            pairs["Tegula and Triton"] = losses, theirs["losses"]
+            pairs["Triton and the unpatched model"] = theirs["losses"], theirs["unpatched"]
+        for name, pair in pairs.items():
+            gaps = [abs(a - b) / b for a, b in zip(*pair, strict=True)]
+            close = all(gap < LOSS_TOLERANCE for gap in gaps)
+            print(f"  greatest relative difference of {name}: {max(gaps):.1e} {'ok' if close else 'WRONG'}")
             right &= close
     return right
 

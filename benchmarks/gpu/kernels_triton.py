@@ -78,7 +78,7 @@ def _attention(q, k, v, out, length, scale, DIM: tl.constexpr, GROUP: tl.constex
     for start in range(first, end, TILE_K):
         cols = start + tl.arange(0, TILE_K)
         scores = tl.dot(queries, tl.trans(_rows(k + key_base, cols, length, DIM, RAGGED)))
-        if CAP:
+        if CAP > 0:
             scores = libdevice.tanh(scores * (DIM**-0.5 / CAP))
         if CAUSAL:
             scores = tl.where(rows[:, None] >= cols[None, :], scores, float("-inf"))
