@@ -11,9 +11,9 @@ import numpy as np
 from tegula.errors import ArgumentError
 from tegula.primitives.algorithms.radix import radix_sort, segmented_radix_sort
 from tegula.primitives.block.bins import Bins
-from tegula.primitives.block.chain import Chain
+from tegula.primitives.block.chain import chained
 from tegula.primitives.block.rank import DIGIT_BITS, bits_type, digit_of, ordered_bits, scan_digits
-from tegula.primitives.block.tile import Tile, blocks, each, fill, sweep, sweepers
+from tegula.primitives.block.tile import Tile, blocks, each, fill, sweep, sweepers, tiles_for
 from tegula.primitives.elements import Columns, Element, Scalar, T, Value
 from tegula.primitives.formulas import counting
 from tegula.primitives.inputs import Array, Input, PolicyChoice, take, whole_number
@@ -61,12 +61,10 @@ def select_program(policy: Policy, index: str, key: Element, largest: bool) -> A
     for place in reversed(range(key.size)):
         narrow(place)
 
-    tiles = T.max(T.ceildiv(n, policy.tile), 1)
-    chain = Chain(counting(index, index), rows * tiles)
-    with blocks(rows * tiles, policy) as block:
-        number = chain.ticket(block)
-        row, offset = T.cast(number, index) // tiles, T.cast(number, index) % tiles * block.size
-        tile = Tile(block, row * n + offset, (row + 1) * n, key)
+    tiles = tiles_for(n, policy)
+    with chained(policy, counting(index, index), rows * tiles) as chain:
+        row, offset = T.cast(chain.number, index) // tiles, T.cast(chain.number, index) % tiles * policy.tile
+        tile = Tile(chain.block, row * n + offset, (row + 1) * n, key)
         held, (threshold, ties) = tile.load(x), progress[row]
 
         def classify(item: Scalar) -> Value:
@@ -78,7 +76,7 @@ def select_program(policy: Policy, index: str, key: Element, largest: bool) -> A
             if slot < k:
                 values[row * k + slot], indices[row * k + slot] = x[tile.start + cargo[0]], (offset + cargo[0],)
 
-        chain.compact(tile, number, classify, lambda item: (tile.offset(item),), ["int32"], emit, row * tiles)
+        chain.compact(tile, classify, lambda item: (tile.offset(item),), ["int32"], emit, row * tiles)
     return results(values, indices)
 
 

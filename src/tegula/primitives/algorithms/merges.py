@@ -58,10 +58,8 @@ def _merge_tiles(
         (a_first, b_first), (a_stop, b_stop) = cuts[2 * block.index], cuts[2 * block.index + 1]
         count = a_stop - a_first + b_stop - b_first
         # Where the input is not in order the cuts may cross. The result then means nothing, but stays within bounds.
-        a_count, goal = (
-            T.cast(T.max(T.min(a_stop - a_first, count), 0), "int32"),
-            task_of(T.cast(block.index, index)).goal,
-        )
+        a_count = T.cast(T.max(T.min(a_stop - a_first, count), 0), "int32")
+        goal = task_of(T.cast(block.index, index)).goal
 
         def fetch(side: int, place: Scalar) -> Value:
             if a is b:
@@ -176,8 +174,8 @@ def merge_runs_program(
     return results(*out)
 
 
-def _sorted(pairs: Pairs, policy: Policy, less: Formula, offsets: Any) -> Any:
-    kind = (*pairs.types, less, offsets is not None)
+def _sorted(pairs: Pairs, policy: Policy, descending: bool, less: Function | None, offsets: Any = None) -> Any:
+    kind = (*pairs.types, order(pairs.keys.element, descending, less), offsets is not None)
     sort_tiles = sort_tiles_program(policy, *kind)
     run, longest, layout = sort_tiles.policy.tile, pairs.keys.length, []
     if offsets is not None:
@@ -202,8 +200,7 @@ def merge_sort(
 ) -> Any:
     """A stable sort, in the keys' own order or by `less(a, b)`. With values, gives keys and values."""
     pairs = Pairs.take(keys, values)
-    chosen = pairs.keys.policy("merge_sort", policy, type_size=pairs.keys.size)
-    return _sorted(pairs, chosen, order(pairs.keys.element, descending, less), None)
+    return _sorted(pairs, pairs.keys.policy("merge_sort", policy, type_size=pairs.keys.size), descending, less)
 
 
 def segmented_sort(
@@ -218,4 +215,4 @@ def segmented_sort(
     """`merge_sort` each segment `keys[offsets[i] : offsets[i + 1]]`."""
     pairs = Pairs.take(keys, values)
     bounds = segment_offsets(offsets, pairs.keys)
-    return _sorted(pairs, pairs.policy("segmented_sort", policy), order(pairs.keys.element, descending, less), bounds)
+    return _sorted(pairs, pairs.policy("segmented_sort", policy), descending, less, bounds)

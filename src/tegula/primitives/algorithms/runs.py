@@ -3,8 +3,7 @@
 from typing import Any
 
 from tegula.primitives.algorithms.scans import run_edges
-from tegula.primitives.block.chain import Chain
-from tegula.primitives.block.tile import Tile, blocks, tiles_for
+from tegula.primitives.block.chain import chained_over
 from tegula.primitives.elements import Element, Scalar, T, Value
 from tegula.primitives.formulas import Function, Operation, counting, operation
 from tegula.primitives.inputs import Array, Pairs, PolicyChoice, operator_for, take
@@ -25,11 +24,8 @@ def reduce_by_key_program(policy: Policy, index: str, key: Element, value: Eleme
     n = T.dynamic("n", index)
     keys, values = parameter("keys", key, n), value and parameter("values", value, n)
     unique, totals = output("unique", key, n), output("totals", op.result, n)
-    count, tiles = output("count", _INT64, None), tiles_for(n, policy)
-    chain = Chain(op.monoid.segmented(index), tiles)
-    with blocks(tiles, policy) as block:
-        number = chain.ticket(block)
-        tile = Tile.numbered(block, number, n, key)
+    count = output("count", _INT64, None)
+    with chained_over(policy, op.monoid.segmented(index), n, [keys, values] if values else [keys]) as (chain, tile):
         held, terms = tile.load(keys), values and tile.load(values)
         is_head, is_tail = run_edges(tile, keys, held, -1), run_edges(tile, keys, held, 1)
 
@@ -42,9 +38,7 @@ def reduce_by_key_program(policy: Policy, index: str, key: Element, value: Eleme
             if is_tail(item):
                 totals[through[0] - 1] = op.lower(through[1:])
 
-        so_far = chain.scan(tile, number, term, chain.monoid.identity, record)
-        if number == tiles - 1 and block.thread == 0:
-            count[0] = so_far[:1]
+        chain.report(count, chain.scan(tile, term, chain.monoid.identity, record)[:1])
     return results(unique, totals, count)
 
 
@@ -71,13 +65,10 @@ def rle_encode(x: Array, *, policy: PolicyChoice = None) -> tuple[Array, Array]:
 @program
 def non_trivial_runs_program(policy: Policy, index: str, element: Element) -> Any:
     n = T.dynamic("n", index)
-    x, tiles = parameter("x", element, n), tiles_for(n, policy)
+    x = parameter("x", element, n)
     starts, lengths = output("starts", _INT64, n // 2), output("lengths", _INT64, n // 2)
     count = output("count", _INT64, None)
-    chain = Chain(counting(index).segmented(index), tiles)
-    with blocks(tiles, policy) as block:
-        number = chain.ticket(block)
-        tile = Tile.numbered(block, number, n, element)
+    with chained_over(policy, counting(index).segmented(index), n, [x]) as (chain, tile):
         held = tile.load(x)
         is_head, is_tail = run_edges(tile, x, held, -1), run_edges(tile, x, held, 1)
 
@@ -85,11 +76,8 @@ def non_trivial_runs_program(policy: Policy, index: str, element: Element) -> An
             if is_tail(item) and not is_head(item):
                 starts[through[0] - 1], lengths[through[0] - 1] = (tile.position(item) + 1 - through[1],), through[1:]
 
-        so_far = chain.scan(
-            tile, number, lambda item: (is_head(item) & ~is_tail(item), 1), chain.monoid.identity, record
-        )
-        if number == tiles - 1 and block.thread == 0:
-            count[0] = so_far[:1]
+        so_far = chain.scan(tile, lambda item: (is_head(item) & ~is_tail(item), 1), chain.monoid.identity, record)
+        chain.report(count, so_far[:1])
     return results(starts, lengths, count)
 
 

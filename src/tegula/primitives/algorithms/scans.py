@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tegula.primitives.block.chain import Chain
-from tegula.primitives.block.tile import Tile, blocks, each, fill, tiles_for
+from tegula.primitives.block.chain import chained_over
+from tegula.primitives.block.tile import Tile, each, fill
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, choose, macro
 from tegula.primitives.formulas import Function, Operation, same
-from tegula.primitives.inputs import Array, Pairs, PolicyChoice, operator_for, segment_offsets, take
+from tegula.primitives.inputs import Array, Input, Pairs, PolicyChoice, operator_for, segment_offsets, take
 from tegula.primitives.programs import output, parameter, program, seed
 from tegula.tuning.policies import Policy
 
@@ -15,20 +15,21 @@ Test = Callable[[Scalar], Scalar]
 """Says something of one of the thread's items."""
 
 
+def _operator(op: str | Function, of: Input, exclusive: bool, initial: Any, dtype: Any) -> tuple[Operation, Value]:
+    return operator_for(op, of, initial, dtype, "an exclusive scan" if exclusive else "")
+
+
 @program
 def scan_program(policy: Policy, index: str, element: Element, op: Operation, exclusive: bool) -> Any:
     n = T.dynamic("n", index)
     x, first, out = parameter("x", element, n), seed(op), output("out", op.result, n)
-    chain = Chain(op.monoid, tiles_for(n, policy))
-    with blocks(tiles_for(n, policy), policy) as block:
-        number = chain.ticket(block)
-        tile = Tile.numbered(block, number, n, element)
+    with chained_over(policy, op.monoid, n, [x]) as (chain, tile):
         held, made = tile.load(x), tile.empty("made", op.result)
 
         def record(item: Scalar, before: Value, through: Value) -> None:
             made[item] = op.lower(before if exclusive else through)
 
-        chain.scan(tile, number, lambda item: op.lift(held[item]), first, record)
+        chain.scan(tile, lambda item: op.lift(held[item]), first, record)
         tile.store(made, out)
     return out.whole
 
@@ -44,7 +45,7 @@ def scan(
 ) -> Array:
     """For each element, all up to it combined in order by an associative operator; if `exclusive`, all before it."""
     given = take("x", x)
-    found, start = operator_for(op, given, initial, dtype, "an exclusive scan" * bool(exclusive))
+    found, start = _operator(op, given, exclusive, initial, dtype)
     chosen = given.policy("scan", policy, type_size=max(given.size, found.result.size))
     return scan_program(chosen, given.index, given.element, found, bool(exclusive))(given.data, *start)
 
@@ -60,17 +61,14 @@ def _scan_segments(
     policy: Policy, n: Scalar, x: Records, op: Operation, exclusive: bool, find_heads: Callable[[Tile], Test]
 ) -> Any:
     first, out, monoid = seed(op), output("out", op.result, n), op.monoid
-    chain = Chain(monoid.segmented(n.dtype), tiles_for(n, policy))
-    with blocks(tiles_for(n, policy), policy) as block:
-        number = chain.ticket(block)
-        tile = Tile.numbered(block, number, n, x.element)
+    with chained_over(policy, monoid.segmented(n.dtype), n, [x]) as (chain, tile):
         held, is_head, made = tile.load(x), find_heads(tile), tile.empty("made", op.result)
 
         def record(item: Scalar, before: Value, through: Value) -> None:
             own = choose(is_head(item), monoid.identity, before[1:]) if exclusive else through[1:]
             made[item] = op.lower(monoid.combine(first, own))
 
-        chain.scan(tile, number, lambda item: (is_head(item), *op.lift(held[item])), chain.monoid.identity, record)
+        chain.scan(tile, lambda item: (is_head(item), *op.lift(held[item])), chain.monoid.identity, record)
         tile.store(made, out)
     return out.whole
 
@@ -104,7 +102,7 @@ def segmented_scan(
     given = take("x", x)
     bounds = segment_offsets(offsets, given)
     starts = bounds[:-1][bounds[:-1] < bounds[1:]].astype(given.index)
-    found, start = operator_for(op, given, initial, dtype, "an exclusive scan" * bool(exclusive))
+    found, start = _operator(op, given, exclusive, initial, dtype)
     chosen = given.policy("segmented_scan", policy, type_size=max(given.size, found.result.size))
     run = segmented_scan_program(chosen, given.index, given.element, found, bool(exclusive))
     return run(given.data, given.upload(starts), *start)
@@ -132,7 +130,7 @@ def scan_by_key(
     """`scan` the values of each run of equal consecutive keys."""
     given = take("keys", keys)
     scanned = given.beside("values", values)
-    found, start = operator_for(op, scanned, initial, dtype, "an exclusive scan" * bool(exclusive))
+    found, start = _operator(op, scanned, exclusive, initial, dtype)
     chosen = given.policy("scan_by_key", policy, key_size=given.size, accum_size=found.result.size)
     run = scan_by_key_program(chosen, *Pairs(given, scanned).types, found, bool(exclusive))
     return run(given.data, scanned.data, *start)

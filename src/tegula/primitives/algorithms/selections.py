@@ -5,9 +5,9 @@ from typing import Any
 
 from tegula.errors import ArgumentError
 from tegula.primitives.algorithms.scans import run_edges
-from tegula.primitives.block.chain import Chain
+from tegula.primitives.block.chain import chained_over
 from tegula.primitives.block.scan import Term
-from tegula.primitives.block.tile import Tile, blocks, tiles_for
+from tegula.primitives.block.tile import Tile
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, macro
 from tegula.primitives.formulas import Formula, Function, counting, predicate
 from tegula.primitives.inputs import Array, Pairs, PolicyChoice, one_or_all, take
@@ -21,11 +21,8 @@ def _deal(
 ) -> Any:
     """Gives the count of each part, and then each part of each source, with room to spare."""
     outputs = [[output(f"{s.flat.name}_{part}", s.element, n) for s in sources] for part in tuple(range(parts))]
-    counts, tiles = output("counts", Element("int64", parts), None), tiles_for(n, policy)
-    chain = Chain(counting(*[n.dtype] * parts), tiles)
-    with blocks(tiles, policy) as block:
-        number = chain.ticket(block)
-        tile = Tile.numbered(block, number, n, sources[0].element)
+    counts = output("counts", Element("int64", parts), None)
+    with chained_over(policy, counting(*[n.dtype] * parts), n, sources) as (chain, tile):
         held = [tile.load(source) for source in sources]
 
         def cargo(item: Scalar) -> Value:
@@ -37,9 +34,7 @@ def _deal(
                 target[place] = value
 
         dtypes = [dtype for source in sources for dtype in source.dtypes]
-        so_far = chain.compact(tile, number, classifier(tile, held[0]), cargo, dtypes, emit)
-        if number == tiles - 1 and block.thread == 0:
-            counts[0] = so_far
+        chain.report(counts, chain.compact(tile, classifier(tile, held[0]), cargo, dtypes, emit))
     return results(counts, *[array for part in outputs for array in part])
 
 

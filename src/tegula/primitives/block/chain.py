@@ -5,13 +5,28 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tegula.primitives.block.scan import Term, block_scan
-from tegula.primitives.block.tile import Block, Tile, fill
-from tegula.primitives.elements import Columns, Scalar, T, Value, Variable, choose, macro, registers, shared, typed
+from tegula.primitives.block.tile import Block, Tile, blocks, fill, tiles_for
+from tegula.primitives.elements import (
+    Columns,
+    Records,
+    Scalar,
+    T,
+    Value,
+    Variable,
+    choose,
+    macro,
+    registers,
+    shared,
+    typed,
+)
 from tegula.primitives.formulas import Monoid, counting
 from tegula.primitives.programs import scratch
+from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.dtypes import DataType
+from tegula.tuning.policies import Policy
 
 EMPTY, PARTIAL, INCLUSIVE = range(3)
 """What a tile has published: nothing, its own total, or the total of everything up to its end."""
@@ -42,28 +57,52 @@ def _assemble(pieces: Iterator[Scalar], dtype: str) -> Scalar:
     return bits != 0 if dtype == "bool" else T.reinterpret(T.cast(bits, f"uint{width}"), dtype)
 
 
+def _words(monoid: Monoid) -> int:
+    return sum(-(-DataType(dtype).bits // 32) for dtype in monoid.dtypes)
+
+
+@contextmanager
+def chained(policy: Policy, monoid: Monoid, tiles: Scalar) -> Iterator[Chain]:
+    """A kernel of so many tiles that pass on a value, after the kernel that clears their state."""
+    length = (tiles + 1) * _words(monoid)
+    state = scratch("chain", "uint64", length)
+    fill(state, length, 0)
+    with blocks(tiles, policy) as block:
+        yield Chain(block, monoid, state, tiles)
+
+
+@contextmanager
+def chained_over(policy: Policy, monoid: Monoid, n: Scalar, sources: Sequence[Records]) -> Iterator[tuple[Chain, Tile]]:
+    """`chained`, for the tiles that cover some arrays. The tile's loads suit the first."""
+    with chained(policy, monoid, tiles_for(n, policy)) as chain:
+        yield chain, Tile.numbered(chain.block, chain.number, n, sources[0].element)
+
+
 class Chain:
-    """What the tiles of one kernel tell each other. Making one adds the kernel that clears it.
+    """What the tiles of one kernel tell each other, as one of their blocks sees it.
 
     Every 32 bits of a value travel in one 64-bit word with the tile's status. A reader takes a value when all its words
     agree on the status, so values of any size need no fences.
     """
 
-    def __init__(self, monoid: Monoid, tiles: Scalar) -> None:
-        self.monoid = monoid
-        self._words = sum(-(-DataType(dtype).bits // 32) for dtype in monoid.dtypes)
-        self._state = scratch("chain", "uint64", (tiles + 1) * self._words)
-        fill(self._state, (tiles + 1) * self._words, 0)
+    def __init__(self, block: Block, monoid: Monoid, state: Buffer, tiles: Scalar) -> None:
+        self.block, self.monoid, self._state, self._tiles, self._words = block, monoid, state, tiles, _words(monoid)
+        self.number = take_ticket(block, lambda: state[0])
+        """Of the block's tile."""
 
-    def ticket(self, block: Block) -> Scalar:
-        return take_ticket(block, lambda: self._state[0])
+    @macro
+    def report(self, target: Records, value: Value) -> None:
+        """Write the value that the last tile has."""
+        if self.number == self._tiles - 1 and self.block.thread == 0:
+            target[0] = value
 
     def _word(self, number: Scalar, word: int) -> Scalar:
         return self._state[(number + 1) * self._words + word]
 
-    def _write(self, number: Scalar, status: int, value: Value) -> None:
+    def _write(self, status: int, value: Value) -> None:
         for word, piece in enumerate(_pieces(typed(value, self.monoid.dtypes))):
-            T.atomic_store(self._word(number, word), T.cast(piece, "uint64") | status << 32, memory_order="relaxed")
+            packed = T.cast(piece, "uint64") | status << 32
+            T.atomic_store(self._word(self.number, word), packed, memory_order="relaxed")
 
     def _read(self, number: Scalar) -> Value:
         """A tile's status, and then its value."""
@@ -73,17 +112,17 @@ class Chain:
         return (status, *(_assemble(pieces, dtype) for dtype in self.monoid.dtypes))
 
     @macro
-    def publish(self, block: Block, number: Scalar, total: Value) -> None:
-        if block.thread == 0:
-            self._write(number, PARTIAL, total)
+    def _publish(self, total: Value) -> None:
+        if self.block.thread == 0:
+            self._write(PARTIAL, total)
 
     @macro
-    def look_back(self, block: Block, number: Scalar, total: Value, seed: Value, first: Scalar = 0) -> Value:
+    def _look_back(self, total: Value, seed: Value, first: Scalar = 0) -> Value:
         """All that precedes a tile that has published, starting from `seed` at tile `first`. Ends in a barrier."""
         combine, dtypes, identity = self.monoid.combine, self.monoid.dtypes, self.monoid.identity
-        warp, found = block.warp, Columns(shared, "before_tile", dtypes, 1)
+        warp, found = self.block.warp, Columns(shared, "before_tile", dtypes, 1)
         if warp.index == 0:
-            gathered, window = Variable("gathered", dtypes, identity), T.alloc_var("int32", number - 1)
+            gathered, window = Variable("gathered", dtypes, identity), T.alloc_var("int32", self.number - 1)
             while True:
                 seen = Variable("seen", ("int32", *dtypes), (INCLUSIVE, *seed))
                 if window - warp.lane >= first:
@@ -100,19 +139,17 @@ class Chain:
                     break
                 window -= warp.lanes
             if warp.lane == 0:
-                self._write(number, INCLUSIVE, combine(gathered.value, typed(total, dtypes)))
+                self._write(INCLUSIVE, combine(gathered.value, typed(total, dtypes)))
                 found[0] = gathered.value
         T.sync_threads()
         return found[0]
 
     @macro
-    def scan(
-        self, tile: Tile, number: Scalar, term: Term, seed: Value, action: Callable[[Scalar, Value, Value], None]
-    ) -> Value:
+    def scan(self, tile: Tile, term: Term, seed: Value, action: Callable[[Scalar, Value, Value], None]) -> Value:
         """Call `action(item, exclusive prefix, inclusive prefix)` over the whole array. Gives the total so far."""
         prefixes = block_scan(tile.block, self.monoid, term, tile.chunks, tile.vector)
-        self.publish(tile.block, number, prefixes.total)
-        before = self.look_back(tile.block, number, prefixes.total, seed)
+        self._publish(prefixes.total)
+        before = self._look_back(prefixes.total, seed)
         prefixes.visit(before, action)
         return self.monoid.combine(before, prefixes.total)
 
@@ -120,7 +157,6 @@ class Chain:
     def compact(
         self,
         tile: Tile,
-        number: Scalar,
         classify: Term,
         cargo: Term,
         dtypes: Sequence[str],
@@ -149,7 +185,7 @@ class Chain:
 
         tile.each_item(enter)
         prefixes = block_scan(block, local, term, tile.chunks, tile.vector)
-        self.publish(block, number, prefixes.total)
+        self._publish(prefixes.total)
         starts = typed([sum(prefixes.total[:kind]) for kind in range(classes)], local.dtypes)
 
         def stage(item: Scalar, before: Value, through: Value) -> None:
@@ -158,7 +194,7 @@ class Chain:
                     staged[place] = cargo(item)
 
         prefixes.visit(starts, stage)
-        before = self.look_back(block, number, prefixes.total, self.monoid.identity, first)
+        before = self._look_back(prefixes.total, self.monoid.identity, first)
         for kind, (start, count) in enumerate(zip(starts, prefixes.total, strict=True)):
             for place in block.spread(count):
                 emit(kind, before[kind] + place, staged[start + place])
