@@ -62,6 +62,9 @@ class CudaPrinter(Printer):
         super().__init__(kernel, line_directives)
         self.variants: dict[str, intrinsics.Variant] = {}
         self._maps = {tensor_map.var for tensor_map in kernel.tensor_maps}
+        calls = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
+        totals = (call.args[0] for call in calls if call.name in ("wgmma_ss", "wgmma_rs"))
+        self._accumulators = {total.buffer.root for total in totals if isinstance(total, ir.Address)}
         self.external_calls: list[str] = []
         self.names.reserve(symbol(kernel), *_USER_TYPES.values())
 
@@ -94,6 +97,9 @@ class CudaPrinter(Printer):
             self.line(f"{pointer} const {name} = ({pointer})(tg_shared + {self.kernel.shared_offsets[buffer]});")
         else:
             super().declare(buffer, name)
+
+    def initializer(self, buffer: ir.Buffer) -> str:
+        return " TG_UNSET" if buffer in self._accumulators else ""
 
     def spell(self, node: ir.Expr, operands: Sequence[Code]) -> Code:
         code = super().spell(node, operands)

@@ -122,7 +122,11 @@ class Printer:
             self.line(f"{storage_type(buffer.dtype)} {name};")
         else:
             count = max(buffer.nbytes // buffer.dtype.bytes_for(1), 1)
-            self.line(f"TG_ALIGNED(16) {storage_type(buffer.dtype)} {name}[{count}];")
+            self.line(f"TG_ALIGNED(16) {storage_type(buffer.dtype)} {name}[{count}]{self.initializer(buffer)};")
+
+    def initializer(self, buffer: ir.Buffer) -> str:
+        """What follows a local array's name and size."""
+        return ""
 
     def element(self, access: ir.Access, array: Code, index: Code) -> Code:
         """An element that is loaded, stored or pointed at. For 4-bit types it is the byte."""

@@ -20,6 +20,14 @@ typedef unsigned char e4m3, e5m2, e8m0, e2m1;
 //: TG_ALIGNED
 #define TG_ALIGNED(bytes) __attribute__((aligned(bytes)))
 
+//: TG_UNSET
+// Before CUDA 12.9, ptxas serializes the products of a loop whose accumulator has no value at first.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+#define TG_UNSET = {}
+#else
+#define TG_UNSET
+#endif
+
 //: tg_wrap_i4
 TG_FN i4 tg_wrap_i4(u32 a) { return (i4)((int)(a << 28) >> 28); }
 
