@@ -56,6 +56,10 @@ MISTAKES = [
     ("for i in (1, 2):\n    if block > i:\n        break", "cannot leave a Python loop"),
     ("chosen = tile\nif block > 0:\n    chosen = total\nT.clear(chosen)", "`chosen` is used outside the branch"),
     ("while block < n: x[0, 0] = 1", "nothing in this loop can change its condition"),
+    ("x[0, 0] = T.cast(x[0, 1], 'float8_e5m2', sat=False)", "always saturates"),
+    ("x[0, 0] = T.cast(x[0, 1], 'float8_e5m2', round='rs', rbits=n)", "stochastic rounding is a Blackwell feature"),
+    ("x[0, 0] = T.ieee_add(x[0, 1], x[0, 2], 'ru')", "float16 only rounds to nearest"),
+    ("T.annotate_layout({tile: lambda i, j: [j, i]})\nT.call_extern('', 'f', tile)", "not in its annotated layout"),
     ("with T.Kernel(1): pass", "kernels cannot be nested"),
 ]
 

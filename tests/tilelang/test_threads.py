@@ -196,3 +196,28 @@ def test_print_shows_a_fragment_once(device, capfd):
 
     kernel(torch.tensor([4, -5], dtype=torch.int32))
     assert capfd.readouterr().out == "100% block (0, 0, 0): values[0] = 4\n100% block (0, 0, 0): values[1] = -5\n"
+
+
+def test_a_kernel_given_as_cuda_source(device, tmp_path):
+    path = tmp_path / "scale.cu"
+    path.write_text("""
+        extern "C" __global__ void __launch_bounds__(32) scale(const float* x, float factor, float* out, int n) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i < n) out[i] = x[i] * factor;
+        }""")
+
+    def traced(threads=32, entry="scale"):
+        n = T.dynamic("n")
+
+        @T.prim_func
+        def kernel(x: T.Tensor((n,), T.float32), factor: T.float32, out: T.Tensor((n,), T.float32)):
+            T.CUDASourceCodeKernel(T.ceildiv(n, 32), threads=threads, source_code_or_path=path, entry_name=entry)
+
+        return kernel
+
+    x = whole(70, device=device, dtype=torch.float32)
+    assert tilelang.compile(traced(), out_idx=-1)(x, 3).tolist() == (x * 3).tolist()
+    with pytest.raises(ValueError, match="set entry_name to one of: scale"):
+        traced(entry="main")
+    with pytest.raises(ValueError, match="needs a block of one dimension"):
+        traced(threads=(8, 4))

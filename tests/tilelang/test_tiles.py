@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tegula
 import tegula.tilelang as tilelang
 import tegula.tilelang.language as T
 
@@ -296,3 +297,38 @@ def test_a_sparse_product(device):
     dense = torch.zeros(64, 8, 4).scatter(2, chosen, kept.view(64, 8, 2)).view(64, 32)
     places = (chosen.reshape(64, 2, 8) << 2 * torch.arange(8)).sum(2).to(torch.int16)
     same(kernel(kept.half().to(device), places.to(device), b.half().to(device)), dense @ b)
+
+
+def test_a_safe_value_ends_with_its_block(device):
+    @tilelang.jit
+    def kernel(x: T.Tensor((2,), T.int32)):
+        out = T.empty((3, 3), T.int32)
+        with T.Kernel(1):
+            with T.sblock("outer"):
+                T.annotate_safe_value({x: -1})
+                with T.sblock("inner"):
+                    T.annotate_safe_value({x: -2})
+                    T.copy(x[0:3], out[0, :])
+                T.copy(x[0:3], out[1, :])
+            T.copy(x[0:3], out[2, :])
+        return out
+
+    assert kernel(torch.tensor([5, 6], dtype=torch.int32, device=device)).tolist() == [[5, 6, n] for n in (-2, -1, 0)]
+
+
+def test_an_assumption_about_sizes_is_checked_at_launch(device):
+    n = T.dynamic("n")
+
+    @tilelang.jit
+    def kernel(x: T.Tensor((n,), T.float32)):
+        with T.Kernel(1):
+            T.assume(n % 4 == 0)
+            if n > 100:
+                T.assume(n % 8 == 0)
+            T.fill(x, 1)
+
+    good, bad = torch.zeros(4, device=device), torch.zeros(6, device=device)
+    kernel(good)
+    with pytest.raises(tegula.TegulaError, match=r"T.assume\(.*\) at line \d+ does not hold"):
+        kernel(bad)
+    assert good.tolist() == [1] * 4 and not bad.any()

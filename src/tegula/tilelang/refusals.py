@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from tegula.tilelang.frontend.mistakes import KernelError
 
 _OTHER_HARDWARE = "Tegula compiles for NVIDIA sm_80 to sm_90 and for CPUs"
+INTERNAL = "is one of TVM's or TileLang's internals", "Tegula has an IR and passes of its own"
 _LANGUAGE = {
     r"tcgen05_.*|.*_tmem|alloc_tcgen05_.*|clc_.*|tma_(gather|scatter)4.*|tma_load_2sm|.*blockscaled.*": (
         "is a Blackwell feature",
@@ -24,8 +25,7 @@ _LANGUAGE = {
     ),
     r"ptx_mma(_sp)?|ptx_ldmatrix|mma_(store|fill)": ("is not supported", "use T.gemm, or TensorCoreIntrinEmitter"),
     r"copy_cluster": ("is not supported", "exchange the tile through global memory"),
-    r"CUDASourceCodeKernel": ("is not supported", "call a __device__ function with T.call_extern"),
-    r"call_intrin|call_c?packed.*|call_llvm.*|tvm_.*|s?block|launch_thread|env_thread|eager|decl_buffer|axis|init": (
+    r"call_intrin|call_c?packed.*|call_llvm.*|tvm_.*|env_thread|eager|decl_buffer|axis|init": (
         "is one of TVM's internals",
         "write the kernel with T.Kernel and the tile ops",
     ),
@@ -39,10 +39,7 @@ _MODULES = {
     r"carver\.(template|roller)": ("is not supported", "list the candidates for tilelang.autotune"),
     r"cuda\.intrinsics\.macro\.\w+|intrinsics\.\w+_generator": ("is not supported", "use T.gemm or T.wgmma_gemm"),
     r"ir|tileop|primitives|analysis|errors|engine\.callback|language\.eager|utils\.language"
-    r"|cuda\.(op|pipeline|transform)|tvm\.(script|runtime|tirx?\.\w+)": (
-        "is one of TVM's or TileLang's internals",
-        "Tegula has an IR and passes of its own",
-    ),
+    r"|cuda\.(op|pipeline|transform)|tvm\.(script|runtime|tirx?\.\w+)": INTERNAL,
 }
 
 
@@ -74,9 +71,7 @@ def internal(module: str, name: str) -> Refused:
     """A class or a pass of TileLang's or TVM's compiler, by the capital that starts its name."""
     if not name[0].isupper():
         raise AttributeError(f"{module} has no {name} in Tegula")
-    return Refused(
-        f"{module}.{name}", "is one of TVM's or TileLang's internals", "Tegula has an IR and passes of its own"
-    )
+    return Refused(f"{module}.{name}", *INTERNAL)
 
 
 def module(path: str) -> Refused | None:

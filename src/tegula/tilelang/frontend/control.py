@@ -27,7 +27,13 @@ class Loop:
 
 
 class ThreadBinding(Loop):
-    """A loop over threads, which an assignment may also enter, for the rest of the block."""
+    """A loop over threads, which `with` may also enter, or an assignment for the rest of the block."""
+
+    def __enter__(self) -> Any:
+        return self.manager.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self.manager.__exit__(*error)
 
 
 def decide(value: Any) -> bool | ir.Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.tilelang.frontend.loops import UNNAMED
 from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.private import with_private_fragments
 from tegula.tilelang.frontend.trace import OpenKernel, SizesFound, Trace, current
 
 _MOST_THREADS = 1024
@@ -43,7 +45,18 @@ def _finish(trace: Trace, kernel: OpenKernel, statements: Sequence[ir.Stmt]) -> 
         var.name = name if var.name in (UNNAMED, "_") else var.name
     (x, y, z), (i, j, k) = kernel.grid, kernel.block_ids
     settings = {"loc": trace.loc, **kernel.settings}
-    return ir.Kernel(trace.name, (x, y, z), (i, j, k), prod(kernel.thread_shape), kernel.thread, body, **settings)
+    threads = prod(kernel.thread_shape)
+    if threads != kernel.thread_shape[0]:
+        _check_flat_calls(body, trace.sources)
+    return with_private_fragments(ir.Kernel(trace.name, (x, y, z), (i, j, k), threads, kernel.thread, body, **settings))
+
+
+def _check_flat_calls(body: ir.Block, sources: Sequence[str]) -> None:
+    """A block is launched with one dimension, which C++ that asks for its own place would notice."""
+    call = next((stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Extern)), None)
+    if call is not None and any(re.search(r"\b(threadIdx|blockDim)\b", source) for source in sources):
+        hint = "give `threads` as one number, or pass the indices as arguments"
+        raise KernelError("C++ that reads threadIdx or blockDim needs a block of one dimension", hint, call.loc)
 
 
 @contextmanager

@@ -144,7 +144,8 @@ def _lift(body: ir.Block) -> tuple[ir.Parallel, ir.Block] | None:
     return found and (found[0], (*lets, replace(last, then=found[1])))
 
 
-def _serialized(stmt: ir.Stmt) -> ir.Block:
+def serialized(stmt: ir.Stmt) -> ir.Block:
+    """A parallel loop as one thread's serial loops. Any other statement stays."""
     if not isinstance(stmt, ir.Parallel):
         return (stmt,)
     body = stmt.body
@@ -158,7 +159,51 @@ def _flattened(loop: ir.Parallel) -> ir.Parallel:
     while found := _lift(loop.body):
         inner, body = found
         loop = replace(loop, vars=loop.vars + inner.vars, shape=loop.shape + inner.shape, body=body, layout=None)
-    return replace(loop, body=ir.transform(loop.body, _serialized))
+    return replace(loop, body=ir.transform(loop.body, serialized))
+
+
+def _combining_axes(loop: ir.Parallel) -> set[ir.Var]:
+    """The variables along which trips add to one element, as `j` does in `total[i] += x[i, j]`."""
+    found: set[ir.Var] = set()
+    values: dict[ir.Var, ir.Expr] = {}
+
+    def visit(block: ir.Block, guard: ir.Expr) -> None:
+        for stmt in block:
+            if isinstance(stmt, ir.Let):
+                values[stmt.var] = ir.substitute(stmt.value, values)
+            elif isinstance(stmt, ir.Store) and stmt.target.buffer in updated:
+                target, value = (ir.substitute(expr, values) for expr in (stmt.target, stmt.value))
+                assert isinstance(target, ir.Address)
+                if target.load in set(ir.nodes(value, guard)):
+                    tests = [part for part in ir.conjuncts(guard) if isinstance(part, ir.Apply) and part.op == "eq"]
+                    picked = {var for test in tests if not test.reads_memory for var in test.vars}
+                    grows = isinstance(value, ir.Apply) and value.op in ("add", "sub") and target.load in value.args
+                    found.update((set(loop.vars) if grows else value.vars | guard.vars) - target.vars - picked)
+            elif isinstance(stmt, ir.If):
+                condition = ir.substitute(stmt.condition, values)
+                visit(stmt.then, guard & condition)
+                visit(stmt.otherwise, guard & ~condition)
+            else:
+                for inner in ir.blocks(stmt):
+                    visit(inner, guard)
+
+    effects = ir.effects(loop)
+    updated = {buffer for buffer in effects.reads & effects.writes if buffer.scope is ir.Scope.FRAGMENT}
+    if updated:
+        visit(loop.body, ir.TRUE)
+    return {var for var, extent in zip(loop.vars, loop.shape, strict=True) if var in found and extent > 1}
+
+
+def _without_races(loop: ir.Parallel) -> ir.Parallel:
+    """Run in order the trips that combine values into one element of a fragment, as if one thread held them all."""
+    if not (combining := _combining_axes(loop)):
+        return loop
+
+    def part(ordered: bool, body: ir.Block) -> ir.Parallel:
+        axes = {var: n for var, n in zip(loop.vars, loop.shape, strict=True) if (var in combining) is ordered}
+        return replace(loop, vars=tuple(axes), shape=tuple(axes.values()), body=body, layout=None)
+
+    return part(False, serialized(part(True, loop.body)))
 
 
 def _is_barrier(stmt: ir.Stmt) -> bool:
@@ -170,7 +215,7 @@ def _outermost(loop: ir.Parallel) -> list[ir.Stmt]:
     loop = _flattened(loop)
     barrier = next(filter(_is_barrier, ir.walk(loop.body)), None)
     if barrier is None:
-        return [loop]
+        return [_without_races(loop)]
     if barrier in loop.body:
         place = loop.body.index(barrier)
         before, after = loop.body[:place], loop.body[place + 1 :]

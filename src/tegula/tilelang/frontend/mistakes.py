@@ -19,7 +19,7 @@ _COMPILER = tuple(
 )
 
 
-class KernelError(CompileError, ValueError, TypeError, RuntimeError):
+class KernelError(CompileError, ValueError, TypeError, RuntimeError, AssertionError):
     """A misuse of the language. It is also each of the built-in classes that TileLang raises for one."""
 
     def __init__(self, message: str, hint: str | None = None, loc: Loc | None = None) -> None:

@@ -96,10 +96,9 @@ def match(pointer: Any, shape: Any, dtype: Any, strides: Any = None) -> Buffer:
 def tensor_at(pointer: Any, shape: Any, dtype: Any, strides: Any = None) -> Buffer:
     """A tensor at an address. A pointer parameter stays one, unless only its argument can give the sizes."""
     trace = current()
-    if not trace.nests and any(param is pointer for param in trace.params.values()):
-        given = {var for param in trace.params.values() for var in to_ir(param).vars}
-        if any(not size.vars <= given for size in (*sizes_of(shape), *sizes_of(strides or ()))):
-            return match(pointer, shape, dtype, strides)
+    is_parameter = not trace.nests and any(param is pointer for param in trace.params.values())
+    if is_parameter and any(not size.vars <= launch_vars() for size in (*sizes_of(shape), *sizes_of(strides or ()))):
+        return match(pointer, shape, dtype, strides)
     address = trace.snapshot("address", ir.cast(pointer.expr, ir.ADDRESS))
     buffer = global_buffer("tensor", shape, dtype, strides, address)
     fixed = [
@@ -107,6 +106,11 @@ def tensor_at(pointer: Any, shape: Any, dtype: Any, strides: Any = None) -> Buff
     ]
     amend(buffer.storage, shape=fixed[0], strides=fixed[1])
     return Buffer(buffer.storage, buffer.dtype, "global")
+
+
+def launch_vars() -> set[ir.Var]:
+    """The variables that a call's arguments give values to."""
+    return {var for param in current().params.values() for var in to_ir(param).vars}
 
 
 def to_ir(param: Buffer | Var) -> ir.Buffer | ir.Var:

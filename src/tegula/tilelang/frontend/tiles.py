@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 from tegula import ir
 from tegula.ir.simplify import proves, simplify
+from tegula.targets import WARP
 from tegula.tilelang.frontend import loops
 from tegula.tilelang.frontend.buffers import Buffer, BufferRegion, Indices, region_of
 from tegula.tilelang.frontend.dtypes import DataType
@@ -132,8 +134,24 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Tile, Tile]:
     return source.resized(extents), target.resized(extents)
 
 
+def follows_thread(*tiles: Tile) -> bool:
+    """Whether the threads that get here name different slices. Under a branch, a warp's number may be one for all."""
+    trace = current()
+    starts = [start for tile in tiles for start in tile.region.starts]
+    if trace.kernel is None or not any(trace.kernel.thread in simplify(start).vars for start in starts):
+        return False
+    if all(nest.kind not in ("branch", "threads") for nest in trace.nests):
+        return True
+    lane = ir.index_var("lane", WARP)
+    thread = ir.index_var("warp", -(-prod(trace.kernel.thread_shape) // WARP)) * WARP + lane
+    return any(lane in simplify(ir.substitute(start, {trace.kernel.thread: thread})).vars for start in starts)
+
+
 def _per_thread(tiles: Sequence[Tile]) -> bool:
-    return bool(current().parallel_nests) or any(tile.scope is ir.Scope.LOCAL for tile in tiles)
+    scopes = {tile.scope for tile in tiles}
+    if current().parallel_nests or ir.Scope.LOCAL in scopes:
+        return True
+    return ir.Scope.FRAGMENT not in scopes and follows_thread(*tiles)
 
 
 @contextmanager

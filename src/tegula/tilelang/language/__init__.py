@@ -32,6 +32,7 @@ from tegula.tilelang.language.proxy import *
 from tegula.tilelang.language.random import *
 from tegula.tilelang.language.reduce_op import *
 from tegula.tilelang.language.reducer import *
+from tegula.tilelang.language.rounding import *
 from tegula.tilelang.language.tile_schedule import *
 from tegula.tilelang.language.warp import *
 from tegula.tilelang.layout import Fragment as Fragment

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from tegula import ir
 from tegula.tilelang.frontend.buffers import Buffer, amend
 from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.parameters import launch_vars
 from tegula.tilelang.frontend.trace import OpenKernel, current
-from tegula.tilelang.frontend.values import constant, describe, expr_of
+from tegula.tilelang.frontend.values import constant, describe, expr_of, truth
 from tegula.tilelang.language.customize import view
 from tegula.tilelang.layout import Fragment, Layout
 
 __all__ = [
     "annotate_compile_flags", "annotate_layout", "annotate_min_blocks_per_sm", "annotate_padding",
-    "annotate_pass_configs", "annotate_safe_value", "dec_max_nreg", "func_attr", "inc_max_nreg", "set_max_nreg",
-    "use_swizzle",
+    "annotate_pass_configs", "annotate_safe_value", "assume", "block", "dec_max_nreg", "func_attr", "inc_max_nreg",
+    "sblock", "set_max_nreg", "use_swizzle",
 ]  # fmt: skip
 
 
@@ -40,13 +42,21 @@ class Advice:
 
 
 _HINTS = """
-    assume annotate_l2_hit_ratio annotate_restrict_buffers annotate_producer_reg_dealloc annotate_consumer_reg_alloc
+    annotate_l2_hit_ratio annotate_restrict_buffers annotate_producer_reg_dealloc annotate_consumer_reg_alloc
     annotate_ws_schedule no_set_max_nreg disable_warp_group_reg_alloc warpgroup_fence_operand warpgroup_arrive
     warpgroup_commit_batch reads writes block_attr sblock_attr
     WSID WSPipeline WSRole WSSchedule WSScope WSSync ws_op
 """
 HINTS = dict.fromkeys(_HINTS.split(), Advice())
 """Advice that cannot change a result, and that the compiler does not need."""
+
+
+def assume(cond: Any) -> None:
+    """State a fact. One about sizes and scalar arguments, outside any branch or loop, is checked at each launch."""
+    trace, fact = current(), truth(cond)
+    certain = all(nest.kind in ("kernel", "python loop") for nest in trace.nests)
+    if certain and fact is not ir.TRUE and not fact.reads_memory and fact.vars <= launch_vars():
+        trace.requires.append((fact, f"T.assume({fact}) at line {trace.loc.line} does not hold"))
 
 
 def set_max_nreg(reg_count: Any, is_inc: Any) -> None:
@@ -112,6 +122,8 @@ def annotate_layout(layout_map: Mapping[Any, Layout | Callable[..., Any]]) -> No
             _rearrange(kernel, buffer, layout)
         elif scope is ir.Scope.FRAGMENT and isinstance(layout, Fragment) and buffer.is_direct:
             amend(buffer.storage, layout=layout.for_block(buffer.extents))
+        elif scope is ir.Scope.SHARED:
+            buffer.is_permuted = not layout.is_row_major
 
 
 def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
@@ -126,6 +138,23 @@ def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
 
 
 annotate_padding = annotate_safe_value
+
+
+@contextmanager
+def sblock(name: str = "", no_realize: bool = False) -> Iterator[None]:
+    """A part of a kernel. A `T.annotate_safe_value` inside it holds only there."""
+    trace = current()
+    if (kernel := trace.kernel) is None:
+        yield
+        return
+    outer, kernel.views = kernel.views, {}
+    with trace.block() as body:
+        yield
+    trace.emit(*ir.replace_buffers(tuple(body), kernel.views))
+    kernel.views = outer
+
+
+block = sblock
 
 
 def func_attr(attrs: Mapping[str, Any]) -> None:

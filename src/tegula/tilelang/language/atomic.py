@@ -9,6 +9,7 @@ from tegula import ir
 from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import neighbours, region_of
 from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.parameters import launch_vars
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import PrimExpr, expr_of, wrap
 from tegula.tilelang.frontend.vectors import Vector, lanes_of
@@ -44,6 +45,14 @@ def _element(op: ir.AtomicOp, dst: Any, values: list[Any], order: str | None, fe
     return None if result is None else wrap(result)
 
 
+def _is_one_tile(tile: tiles.Tile) -> bool:
+    """Whether all threads are sure to name the same slice. The block then updates it once, as TileLang does."""
+    trace = current()
+    same = {var for nest in trace.nests for var in nest.vars}
+    same.update(trace.kernel.block_ids if trace.kernel else (), launch_vars())
+    return all(start.vars <= same for start in tile.region.starts)
+
+
 def _update(op: ir.AtomicOp) -> Callable[..., Any]:
     def function(
         dst: Any,
@@ -59,7 +68,8 @@ def _update(op: ir.AtomicOp) -> Callable[..., Any]:
             raise KernelError("return_prev is not supported for an atomic on a whole tile", "update single elements")
         if tiles.has_extent(value) or hasattr(value, "buffer"):
             source, target = tiles.paired(value, dst, f"T.atomic_{op}")
-            with tiles.each_element(source, target) as coords:
+            once = source.scope is ir.Scope.LOCAL and tiles.has_extent(value) and _is_one_tile(target)
+            with tiles.each_element(*([target] if once else [source, target])) as coords:
                 _element(op, target.at(coords), [source.at(coords)], memory_order, False)
         else:
             target = tiles.squeezed(dst, "the target of an atomic")

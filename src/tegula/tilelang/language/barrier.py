@@ -11,6 +11,7 @@ from tegula.tilelang.frontend.control import select
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import PrimExpr, constant, expr_of, truth, wrap
+from tegula.tilelang.language.kernel import get_num_threads
 
 __all__ = [
     "barrier_arrive", "barrier_wait", "block_rank_in_cluster", "cluster_arrive", "cluster_arrive_relaxed",
@@ -45,11 +46,12 @@ pdl_sync = _intrinsic("grid_dependency_wait", "Wait for the kernel that this one
 
 
 def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
-    """Wait for the threads that run this code, or for `arrive_count` threads at a numbered barrier."""
-    if arrive_count is not None:
-        current().call("barrier_sync", _int(0 if barrier_id is None else barrier_id), _int(arrive_count))
-    else:
+    """Wait for the threads that run this code, or at a numbered barrier for `arrive_count` or the whole block."""
+    number = _int(0 if barrier_id is None else barrier_id)
+    if arrive_count is None and number is ir.ZERO:
         current().emit(ir.Barrier())
+    else:
+        current().call("barrier_sync", number, _int(get_num_threads() if arrive_count is None else arrive_count))
 
 
 def tvm_storage_sync(storage_scope: str) -> None:

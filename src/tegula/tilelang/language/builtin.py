@@ -46,6 +46,9 @@ def _argument(value: Any) -> ir.Expr:
             hint = "copy it to a buffer from T.alloc_shared or T.alloc_local"
             raise KernelError(f"{place.buffer.name} is a fragment, which has no address to pass", hint)
         if place.buffer.scope is ir.Scope.SHARED:
+            if region_of(value, "an argument").buffer.is_permuted and all(index is ir.ZERO for index in place.args):
+                message = f"C++ would see {place.buffer.name} in row-major order, not in its annotated layout"
+                raise KernelError(message, "drop the annotation, and permute the indices where they are used")
             amend(place.buffer.root, linear=True)
         return place
     return expr_of(value)

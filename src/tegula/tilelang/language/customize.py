@@ -11,7 +11,7 @@ from tegula.ir.simplify import simplify
 from tegula.tilelang.frontend.buffers import Buffer, Indices, Pointer, amend, flatten, region_of, unflatten
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.parameters import global_buffer, sizes_of, to_ir
+from tegula.tilelang.frontend.parameters import global_buffer, launch_vars, sizes_of
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import describe, index_of, plain
 
@@ -63,8 +63,7 @@ def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
         message = f"{src.name} holds {plain(before)} bits, but shape {shape} of {kind} takes {plain(after)}"
         if isinstance(before, ir.Const) and isinstance(after, ir.Const):
             raise KernelError(f"the shape check failed: {message}")
-        given = {var for param in current().params.values() for var in to_ir(param).vars}
-        if before.vars | after.vars <= given:
+        if before.vars | after.vars <= launch_vars():
             current().requires.append((ir.equal(before, after), message))
     if sizes_of(shape) == src.extents and kind == src.dtype:
         return src

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
+from pathlib import Path
 from typing import Any
 
 from tegula import ir
@@ -14,14 +17,15 @@ from tegula.tilelang.frontend import kernels
 from tegula.tilelang.frontend.control import ThreadBinding
 from tegula.tilelang.frontend.loops import UNNAMED
 from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.parameters import to_ir
 from tegula.tilelang.frontend.trace import OpenKernel, current
 from tegula.tilelang.frontend.values import PrimExpr, constant, index_of, plain, wrap
 
 __all__ = [
-    "ClusterKernel", "Kernel", "KernelLaunchFrame", "WarpSpecialize", "get_block_binding", "get_block_bindings",
-    "get_block_extent", "get_block_extents", "get_lane_idx", "get_num_threads", "get_thread_binding",
-    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_group_idx", "get_warp_idx",
-    "get_warp_idx_sync", "import_source", "thread_binding", "ws",
+    "CUDASourceCodeKernel", "ClusterKernel", "Kernel", "KernelLaunchFrame", "WarpSpecialize", "get_block_binding",
+    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_num_threads",
+    "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_group_idx",
+    "get_warp_idx", "get_warp_idx_sync", "import_source", "launch_thread", "thread_binding", "ws",
 ]  # fmt: skip
 
 
@@ -59,6 +63,29 @@ def import_source(source: str | None = None) -> None:
     """Add C++ for `T.call_extern` to call."""
     if source and source not in current().sources:
         current().sources.append(source)
+
+
+def CUDASourceCodeKernel(
+    *blocks: Any, source_code_or_path: str | os.PathLike[str], entry_name: str = "main_kernel", **launch: Any
+) -> None:
+    """Launch a `__global__` function, from text or a file, with the options of `Kernel`.
+
+    It is passed the function's parameters in order, and then the symbols of their shapes and strides.
+    """
+    source = os.fspath(source_code_or_path)
+    source = source if "__global__" in source else Path(source).expanduser().read_text(encoding="utf-8")
+    source = re.sub(r"__launch_bounds__\s*\([^)]*\)", "", source)
+    entries = re.findall(r"__global__\s+void\s+(\w+)", source)
+    if entry_name not in entries:
+        raise KernelError(f"the source has no kernel {entry_name}", f"set entry_name to one of: {', '.join(entries)}")
+    params = [to_ir(param) for param in current().params.values()]
+    tensors = [param for param in params if isinstance(param, ir.Buffer)]
+    sizes = (size for tensor in tensors for size in (*tensor.shape, *tensor.strides))
+    symbols = [node for node in ir.nodes(*sizes) if isinstance(node, ir.Var) and node not in params]
+    arguments = [param.at(*[0] * len(param.shape)) if isinstance(param, ir.Buffer) else param for param in params]
+    with Kernel(*blocks, **launch):
+        import_source(source.replace("__global__", "__device__"))
+        current().emit(ir.Extern(entry_name, (*arguments, *symbols)))
 
 
 def _kernel() -> OpenKernel:
@@ -214,3 +241,8 @@ def thread_binding(start: Any, stop: Any = None, thread: str = "", *, annotation
         stop, thread = None, stop
     first, last = map(index_of, (0, start) if stop is None else (start, stop))
     return ThreadBinding(_bound(first, simplify(last - first), thread))
+
+
+def launch_thread(thread: str, extent: Any) -> ThreadBinding:
+    """`thread_binding`, with the axis first."""
+    return thread_binding(extent, thread)

@@ -111,38 +111,6 @@ for _op, _names in {
     _of_two(_op, *_names.split())
 
 
-def _ieee(name: str, op: str, prepare: Callable[..., tuple[Any, ...]] = lambda *args: args) -> None:
-    @lanewise
-    def function(*args: Any, rounding_mode: str = "rn") -> PrimExpr:
-        if isinstance(args[-1], str):
-            args, rounding_mode = args[:-1], args[-1]
-        if rounding_mode != "rn":
-            raise KernelError(f"T.{name} only rounds to nearest, not by {rounding_mode!r}")
-        operands = prepare(*map(as_float, promoted(*args)))
-        result = ir.apply(op, *operands)
-        return wrap(ir.apply("mul_rn", result, 1.0) if f"fast_{op}" in ir.OPERATORS else result)  # see `_approximate`
-
-    function.__doc__ = "The correctly rounded operation, which is never fused with another."
-    FUNCTIONS[name] = function
-
-
-_ieee("ieee_add", "add_rn")
-_ieee("ieee_sub", "add_rn", lambda a, b: (a, -b))
-_ieee("ieee_mul", "mul_rn")
-_ieee("ieee_fmaf", "fma")
-_ieee("ieee_fdiv", "div")
-_ieee("ieee_frcp", "div", lambda a: (1.0, a))
-_ieee("ieee_fsqrt", "sqrt")
-
-
-@_export()
-@lanewise
-def ieee_frsqrt(x: Any) -> PrimExpr:
-    """`1 / sqrt(x)`, worked out in float64."""
-    value = as_float(expr_of(x))
-    return wrap(ir.cast(ir.apply("div", 1.0, ir.apply("sqrt", ir.cast(value, ir.FLOAT64))), value.dtype))
-
-
 @_export()
 @lanewise
 def fast_rcp(x: Any) -> PrimExpr:
@@ -276,23 +244,6 @@ def min_value(dtype: Any) -> PrimExpr:
 def max_value(dtype: Any) -> PrimExpr:
     """The greatest finite value of a type."""
     return wrap(_limits(DataType(dtype).element)[1])
-
-
-@_export()
-def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
-    """A value converted to another type. Floats round to nearest, or with `round="rz"` toward zero."""
-    kind = DataType(dtype)
-    if round not in ("", "rn", "rz") or rbits is not None or sat is not True:
-        raise KernelError("T.cast supports round='rn' and round='rz', always saturating; the rest needs Blackwell")
-    if round == "rz" and kind.element.is_float:
-        return lanewise(lambda x: wrap(ir.Apply("cast_rz", (as_float(expr_of(x)),), kind.element)))(value)
-    return vectors.convert(value, kind)
-
-
-@_export()
-def Cast(dtype: Any, value: Any) -> Any:
-    """`cast`, with the type first."""
-    return cast(value, dtype)
 
 
 @_export()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from tegula import ir
@@ -19,19 +20,43 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
 
 
+def _halves(value: ir.Expr) -> list[ir.Expr]:
+    return [ir.cast(value, ir.UINT32), ir.cast(value >> 32, ir.UINT32)]
+
+
+@dataclass(frozen=True)
+class _Generator:
+    inputs: ir.Buffer
+    """The seed, the stream, and the position in it."""
+    words: ir.Buffer
+    """The four numbers of the block that the position is in."""
+
+    def refill(self) -> None:
+        """The rounds stay a loop, since each use of the generator has a copy of this code."""
+        trace = current()
+        for place, word in enumerate(_halves(self.inputs[2] >> 2) + _halves(self.inputs[1])):
+            trace.store(self.words.at(place), word)
+        with trace.for_("round", _ROUNDS) as step:
+            steps = zip(_halves(self.inputs[0]), _KEY_STEPS, strict=True)
+            key = [half + ir.cast(step, ir.UINT32) * growth for half, growth in steps]
+            words = [trace.let("word", self.words[place]) for place in range(4)]
+            high = [ir.apply("mulhi", word, factor) for word, factor in zip(words[::2], _MULTIPLIERS, strict=True)]
+            low = [word * factor for word, factor in zip(words[::2], _MULTIPLIERS, strict=True)]
+            for place, word in enumerate((high[1] ^ words[1] ^ key[0], low[1], high[0] ^ words[3] ^ key[1], low[0])):
+                trace.store(self.words.at(place), word)
+
+
 def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX) -> None:
     """Start this thread at number `off` of stream `seq`, which is by default its number in the grid."""
     trace = current()
     if generator != _PHILOX:
         raise KernelError(f"the generator {generator} is not supported", f"use {_PHILOX}")
     stream = get_block_binding() * get_thread_extent() + get_thread_binding() if seq is None else seq
-    state = trace.open_kernel("T.rng_init").notes["generator"] = trace.allocate("generator", ir.UINT64, [3])
+    state = _Generator(trace.allocate("generator", ir.UINT64, [3]), trace.allocate("random_words", ir.UINT32, [4]))
+    trace.open_kernel("T.rng_init").notes["generator"] = state
     for place, value in enumerate((seed, stream, off)):
-        trace.store(state.at(place), expr_of(value, ir.UINT64))
-
-
-def _halves(value: ir.Expr) -> list[ir.Expr]:
-    return [ir.cast(value, ir.UINT32), ir.cast(value >> 32, ir.UINT32)]
+        trace.store(state.inputs.at(place), expr_of(value, ir.UINT64))
+    state.refill()
 
 
 def rng_rand() -> PrimExpr:
@@ -40,18 +65,13 @@ def rng_rand() -> PrimExpr:
     state = trace.open_kernel("T.rng_rand").notes.get("generator")
     if state is None:
         raise KernelError("T.rng_init must come before the first random number")
-    seed, stream, position = (
-        trace.let(name, state[place]) for place, name in enumerate(("seed", "stream", "position"))
-    )
-    trace.store(state.at(2), position + 1)
-    key, words = _halves(seed), _halves(position >> 2) + _halves(stream)
-    for _ in range(_ROUNDS):
-        high = [ir.apply("mulhi", word, factor) for word, factor in zip(words[::2], _MULTIPLIERS, strict=True)]
-        low = [word * factor for word, factor in zip(words[::2], _MULTIPLIERS, strict=True)]
-        words = [high[1] ^ words[1] ^ key[0], low[1], high[0] ^ words[3] ^ key[1], low[0]]
-        key = [half + step for half, step in zip(key, _KEY_STEPS, strict=True)]
+    position, words = trace.let("position", state.inputs[2]), [state.words[place] for place in range(4)]
     even = ir.equal(position & 1, 0)
-    return wrap(ir.select((position & 2) < 1, ir.select(even, *words[:2]), ir.select(even, *words[2:])))
+    bits = trace.let("bits", ir.select((position & 2) < 1, ir.select(even, *words[:2]), ir.select(even, *words[2:])))
+    trace.store(state.inputs.at(2), position + 1)
+    with trace.when(ir.equal(position & 3, 3)):
+        state.refill()
+    return wrap(bits)
 
 
 def _uniform(dtype: ir.DType) -> ir.Expr:

@@ -162,10 +162,26 @@ def attr(node: Any, attr_key: str, value: Any) -> Any:
     return _reduce_scope(node) if attr_key == "reduce_scope" else nullcontext()
 
 
+def _tree_in_shared(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr], dim: int) -> ir.Expr:
+    """Combine along a dimension of the block, pairing the values as `_butterfly` does so that floats round alike."""
+    trace = current()
+    kernel, place = trace.open_kernel("T.tvm_thread_allreduce"), get_thread_binding(dim).expr
+    thread, count, stride = kernel.thread, kernel.thread_shape[dim], prod(kernel.thread_shape[:dim])
+    shared = trace.allocate("exchange", value.dtype, [prod(kernel.thread_shape)], ir.Scope.SHARED)
+    trace.store(shared.at(thread), value)
+    trace.emit(ir.Barrier())
+    for distance in (1 << bit for bit in reversed(range((count - 1).bit_length()))):
+        with trace.when(place < min(distance, count - distance)):
+            trace.store(shared.at(thread), combine(shared[thread], shared[thread + distance * stride]))
+        trace.emit(ir.Barrier())
+    total = trace.let("total", shared[thread - place * stride])
+    trace.emit(ir.Barrier())
+    return total
+
+
 def tvm_thread_allreduce(count: Any, value: Any, condition: Any, out: Any, *threads: Any, dtype: Any = None) -> None:
     """Combine a value over the threads that differ only in the given indices, and store it in each one's `out`."""
-    trace = current()
-    kernel = trace.open_kernel("T.tvm_thread_allreduce")
+    kernel = current().open_kernel("T.tvm_thread_allreduce")
     reducer, shape = kernel.notes.get("reducer"), kernel.thread_shape
     if reducer is None or constant(count, "count") != 1:
         raise KernelError('T.tvm_thread_allreduce takes one value, inside `with T.attr(..., "reduce_scope", ...)`')
@@ -182,14 +198,6 @@ def tvm_thread_allreduce(count: Any, value: Any, condition: Any, out: Any, *thre
         stride, span = prod(shape[:dim]), prod(shape[: dim + 1])
         if WARP % span == 0 and prod(shape) % WARP == 0:
             own = _butterfly(own, combine, stride, span)
-            continue
-        shared = trace.allocate("exchange", own.dtype, [prod(shape)], ir.Scope.SHARED)
-        total, first = trace.allocate("total", own.dtype).at(), kernel.thread - get_thread_binding(dim).expr * stride
-        trace.store(shared.at(kernel.thread), own)
-        trace.emit(ir.Barrier())
-        trace.store(total, shared[first])
-        with trace.for_("peer", shape[dim], start=1) as peer:
-            trace.store(total, combine(total.load, shared[first + peer * stride]))
-        trace.emit(ir.Barrier())
-        own = total.load
+        else:
+            own = _tree_in_shared(own, combine, dim)
     out.assign(own)

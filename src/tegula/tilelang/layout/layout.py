@@ -7,6 +7,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.ir.simplify import simplify
+from tegula.tilelang.frontend.buffers import flatten
 from tegula.tilelang.frontend.parameters import sizes_of
 from tegula.tilelang.frontend.values import index_of, plain, wrap
 
@@ -28,6 +29,12 @@ class Layout:
     def apply(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         values = {var: ir.cast(index, var.dtype) for var, index in zip(self.vars, indices, strict=True)}
         return tuple(simplify(ir.substitute(place, values)) for place in self.places)
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether it is sure to leave every element where it is."""
+        place = flatten(self.places, as_indices(self.get_output_shape()))
+        return simplify(place) is simplify(flatten(self.vars, self.extents))
 
     def map_forward_index(self, indices: Sequence[Any]) -> list[Any]:
         """The place of an element."""

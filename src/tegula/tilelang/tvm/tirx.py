@@ -10,10 +10,11 @@ from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.values import FloatImm, IntImm, PrimExpr, Var, expr_of, size_symbol, wrap
 from tegula.tilelang.language.builtin import call_extern, call_pure_extern
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS
+from tegula.tilelang.language.rounding import Cast, cast
 
 __all__ = [
-    "Buffer", "BufferLoad", "BufferRegion", "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var",
-    "call_extern", "call_pure_extern", "const", "convert",
+    "Buffer", "BufferLoad", "BufferRegion", "Cast", "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var",
+    "call_extern", "call_pure_extern", "cast", "const", "convert",
 ]  # fmt: skip
 
 SizeVar = size_symbol
@@ -34,7 +35,5 @@ def __getattr__(name: str) -> Any:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
     if name in ("stmt_functor", "decl_buffer", "call_intrin", "analysis", "transform"):
-        return refusals.Refused(
-            f"tvm.tirx.{name}", "is one of TVM's internals", "Tegula has an IR and passes of its own"
-        )
+        return refusals.Refused(f"tvm.tirx.{name}", *refusals.INTERNAL)
     return refusals.internal("tvm.tirx", name)
