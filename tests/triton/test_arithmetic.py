@@ -193,3 +193,19 @@ def test_philox_gives_the_published_answers(device):
         [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD],
         [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
     ]
+
+
+def test_no_name_hides_a_function_of_libdevice():
+    assert not vars(libdevice).keys() & set(libdevice.__all__)
+
+
+def test_a_returned_number_has_a_type_of_its_own(device):
+    @triton.jit
+    def hundred():
+        return 100
+
+    def results(a, b):
+        return a + 100, a + hundred(), a.logical_and(b), a.logical_or(b), tl.sum(b)[:, None] + a[:, :]
+
+    a, b = torch.tensor([100, 0, 0], dtype=torch.int8), torch.tensor([1, 2, 0], dtype=torch.int8)
+    check(triton.jit(results), a, b, [[-56, 100, 100], [200, 100, 100], [1, 0, 0], [1, 1, 0], [103, 3, 3]], device)

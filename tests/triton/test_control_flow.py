@@ -212,3 +212,32 @@ def test_compile_time_python(device):
 
     kernel[(1,)]((a := zeros(device, 4), b := zeros(device, 1)), Span(1, 3), None, SIZE=8)
     assert (a.tolist(), b.item()) == ([1, 8, 27, 0], 14)
+
+
+@tl.core._aggregate
+class Window:
+    start: tl.tensor
+    total: tl.tensor
+    SIZE: tl.constexpr
+
+    def __init__(self, start, total, SIZE):
+        self.start, self.total, self.SIZE = start, total, tl.constexpr(SIZE)
+
+    @triton.jit
+    def moved(self):
+        values = tl.load(self.start + tl.arange(0, self.SIZE))
+        return Window(self.start + self.SIZE, self.total + values, self.SIZE)
+
+
+def test_aggregates_have_methods_and_are_carried(device):
+    @triton.jit
+    def kernel(x, out, n):
+        window = Window(x, tl.zeros([8], tl.int32), 8)
+        for step in range(n):
+            if step != 1:
+                window = window.moved()
+        tl.store(out + tl.arange(0, window.SIZE), window.total)
+
+    x, out = torch.arange(32, dtype=torch.int32, device=device), zeros(device, 8)
+    kernel[(1,)](x, out, 4)
+    assert out.tolist() == x[:24].view(3, 8).sum(0).tolist()

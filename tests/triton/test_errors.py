@@ -16,6 +16,11 @@ def unknown_name(x, n):
     tl.store(x, missing)  # here: missing is not defined  # noqa: F821
 
 
+def advance_in_place(x, n):
+    block = tl.make_block_ptr(x, [4], [1], [0], [2], [0])
+    tl.advance(block, [2])  # here: pointer = tl.advance
+
+
 def run_time_size(x, n):
     tl.arange(0, n)  # here: tl.constexpr
 
@@ -148,9 +153,18 @@ def test_using_the_language_outside_a_kernel():
         triton.jit(one_branch)(None, 1)
 
 
-def test_gluon_is_refused_by_name():
-    with pytest.raises(ImportError, match="Gluon"):
-        import tegula.triton.experimental.gluon  # noqa: F401
+def test_gluon_is_refused_where_a_kernel_is_launched():
+    from tegula.triton.experimental import gluon
+    from tegula.triton.experimental.gluon import language as gl
+
+    @gluon.jit
+    def kernel(x, N: gl.constexpr):
+        gl.store(x, N)
+
+    with pytest.raises(triton.CompilationError, match=r"test_errors.py:\d+: kernel is Gluon"):
+        kernel[(1,)](torch.zeros(1), 1)
+    with pytest.raises(triton.CompilationError, match="BlockedLayout is Gluon"):
+        gl.BlockedLayout([1], [32], [4], [0])
 
 
 def test_a_function_without_source():

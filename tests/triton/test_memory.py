@@ -7,6 +7,7 @@ import torch
 
 import tegula.triton as triton
 import tegula.triton.language as tl
+from tegula.triton.tools import ragged_tma
 from tegula.triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -153,3 +154,16 @@ def test_a_loaded_value_is_the_one_from_before_a_store(device):
 
     kernel[(1,)](x := torch.arange(1, 129, device=device))
     assert x.tolist() == [100] * 64 + list(range(2, 66))
+
+
+def test_ragged_descriptors_keep_to_one_sequence(device):
+    @triton.jit
+    def kernel(source, destination, out, start, length):
+        block = ragged_tma.load_ragged(source, start, length, [1, 0])
+        tl.store(out + tl.arange(0, 8)[:, None] * 16 + tl.arange(0, 16), block)
+        ragged_tma.store_ragged(destination, start, length, [1, 0], block + 1)
+
+    x, y, out = whole(device, 20, 16), torch.zeros(20, 16, device=device), torch.ones(8, 16, device=device)
+    kernel[(1,)](*(ragged_tma.create_ragged_descriptor(t, [8, 16]) for t in (x, y)), out, 5, 4)
+    assert torch.equal(out[:3], x[6:9].float()) and not out[3:].any()
+    assert torch.equal(y[6:9], out[:3] + 1) and not y[:6].any() and not y[9:].any()

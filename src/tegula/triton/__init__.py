@@ -6,24 +6,18 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from tegula.triton import dialect, language, runtime, testing, tools
+from tegula.triton import backends, dialect, knobs, language, runtime, testing, tools
 from tegula.triton.compiler import compile
 from tegula.triton.errors import CompilationError, InterpreterError, OutOfResources, TritonError
+from tegula.triton.language.declarations import constexpr_function, must_use_result
 from tegula.triton.runtime.autotuner import Config, autotune, heuristics
-from tegula.triton.runtime.jit import (
-    JITFunction,
-    KernelInterface,
-    MockTensor,
-    TensorWrapper,
-    constexpr_function,
-    jit,
-    reinterpret,
-)  # fmt: skip
+from tegula.triton.runtime.jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, jit, reinterpret
 
 __all__ = [
     "CompilationError", "Config", "InterpreterError", "JITFunction", "KernelInterface", "MockTensor", "OutOfResources",
-    "TensorWrapper", "TritonError", "autotune", "cdiv", "compile", "constexpr_function", "heuristics", "jit",
-    "language", "next_power_of_2", "reinterpret", "runtime", "set_allocator", "testing", "tools",
+    "TensorWrapper", "TritonError", "autotune", "backends", "cdiv", "compile", "constexpr_function", "heuristics",
+    "jit", "knobs", "language", "must_use_result", "next_power_of_2", "reinterpret", "runtime", "set_allocator",
+    "testing", "tools",
 ]  # fmt: skip
 
 __version__ = dialect.chosen().version

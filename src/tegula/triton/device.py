@@ -37,6 +37,11 @@ class Driver:
     def utils(self) -> Driver:
         return self
 
+    @staticmethod
+    def is_active() -> bool:
+        """Whether there is a GPU, or something that stands in for one."""
+        return active.get_current_target().backend == "cuda"
+
     def get_current_target(self) -> GPUTarget:
         """The device's kind and compute capability."""
         gpu = locate().target.gpu or (SM_90 if _torch_has_cuda() else None)

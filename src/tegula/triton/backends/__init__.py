@@ -1,1 +1,7 @@
-"""Where Triton keeps its back ends. Only the name of a target is here."""
+"""Where Triton lists its back ends. Libraries look here to see whether it can run at all."""
+
+from types import SimpleNamespace
+
+from tegula.triton.device import Driver
+
+backends = {"nvidia": SimpleNamespace(driver=Driver)}

@@ -17,7 +17,7 @@ from tegula.triton.frontend import tile
 from tegula.triton.frontend.arithmetic import truth
 from tegula.triton.frontend.dependencies import MISSING
 from tegula.triton.frontend.source import Source
-from tegula.triton.frontend.structures import Unbound, rebuilt
+from tegula.triton.frontend.structures import Composite, Unbound, rebuilt
 from tegula.triton.frontend.tile import tensor
 from tegula.triton.frontend.trace import current
 from tegula.triton.frontend.types import Tuple, constexpr
@@ -144,7 +144,7 @@ class Evaluator:
                 return owner
             if isinstance(owner, int | float):
                 owner = tile.to_tensor(owner)
-        changeable = dependencies.may_change(owner) and not isinstance(owner, tuple)
+        changeable = dependencies.may_change(owner) and not isinstance(owner, tuple | Composite)
         return plain(dependencies.attribute(owner, node.attr) if changeable else getattr(owner, node.attr))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
@@ -212,13 +212,15 @@ class Evaluator:
     def _BoolOp(self, node: ast.BoolOp) -> Any:
         return _connected(map(self.evaluate, node.values), both=isinstance(node.op, ast.And))
 
-    def _Call(self, node: ast.Call) -> Any:
+    def _Call(self, node: ast.Call, is_used: bool = True) -> Any:
         function, args = self.evaluate(node.func), list(self._items(node.args))
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             kwargs.update({keyword.arg: value} if keyword.arg else value)
         self.locate(node)
+        if not is_used and (hint := getattr(function, "hint_if_unused", None)) is not None:
+            raise CompileError(f"the result of {ast.unparse(node.func)} is not used", hint=hint)
         if function is constexpr:
             return constexpr(*args, **kwargs).value
         self.trace.dependencies.follow(function)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tegula import ir
 from tegula.errors import CompileError, InternalError
 from tegula.targets import WARP
+from tegula.triton import knobs
 from tegula.triton.dialect import Dialect
 from tegula.triton.errors import CompilationError, as_triton_error
 from tegula.triton.frontend.dependencies import Dependencies
@@ -50,7 +51,7 @@ def trace_kernel(
     source: Source, kinds: Mapping[str, Kind], options: LaunchOptions, dialect: Dialect, unspecialized: Collection[str]
 ) -> Traced:
     """Build the program for one specialization. A mistake in the kernel is a `CompilationError` at its line."""
-    debug = bool(options.debug) or os.environ.get("TRITON_DEBUG") == "1"
+    debug = bool(options.debug) or knobs.runtime.debug
     trace = Trace(source.loc, dialect, num_warps=options.num_warps, num_stages=options.num_stages, debug=debug)
     parameters, arguments, opaque = Parameters(), {}, set()
     try:

@@ -81,11 +81,15 @@ def _has(stmts: Iterable[ast.AST], *kinds: type[ast.AST]) -> bool:
     return any(isinstance(node, kinds) for stmt in stmts for node in ast.walk(stmt))
 
 
-def _as_variable(value: Any) -> Any:
-    """What an assignment stores: a number becomes a scalar of its usual type."""
+def _typed(value: Any) -> Any:
+    """A number that is assigned or returned becomes a scalar of its usual type."""
     if isinstance(value, tuple):
-        return rebuilt(value, [_as_variable(item) for item in value])
-    return tile.to_tensor(value) if isinstance(value, Real) else settle(value)
+        return rebuilt(value, [_typed(item) for item in value])
+    return tile.to_tensor(value) if isinstance(value, Real) else value
+
+
+def _as_variable(value: Any) -> Any:
+    return settle(_typed(value))
 
 
 class Frame(Evaluator):
@@ -129,7 +133,10 @@ class Frame(Evaluator):
         pass
 
     def _Expr(self, node: ast.Expr) -> None:
-        self.evaluate(node.value)
+        if isinstance(node.value, ast.Call):
+            self._Call(node.value, is_used=False)
+        else:
+            self.evaluate(node.value)
 
     def _Assert(self, node: ast.Assert) -> None:
         device_assert(self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ast.unparse(node.test))
@@ -197,7 +204,7 @@ class Frame(Evaluator):
     # Jumps
 
     def _Return(self, node: ast.Return) -> None:
-        result = self.evaluate(node.value) if node.value else None
+        result = _typed(self.evaluate(node.value)) if node.value else None
         if self._is_kernel:
             self.trace.emit(ir.Return())
             self.scope[_JUMP] = _GONE

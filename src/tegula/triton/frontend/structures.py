@@ -1,15 +1,15 @@
-"""Values that hold other values: tuples, block pointers and descriptors."""
+"""Values that hold other values: tuples, block pointers, descriptors and the user's aggregates."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from tegula.triton.frontend.tile import settled, tensor
 
 
-@dataclass(frozen=True, eq=False)
 class Composite:
     """A value of the language whose fields branches merge, and loops carry, one by one."""
 
@@ -23,13 +23,16 @@ class Unbound:
 
 def _parts(value: Any) -> Sequence[Any] | None:
     if isinstance(value, Composite):
-        return [getattr(value, field.name) for field in fields(value)]
+        return [vars(value)[name] for name in sorted(vars(value))]
     return value if isinstance(value, tuple) else None
 
 
 def rebuilt(like: Any, parts: Sequence[Any]) -> Any:
     """A tuple, named tuple or composite of the same class, with other parts."""
-    return type(like)(*parts) if isinstance(like, Composite) or hasattr(like, "_fields") else type(like)(parts)
+    if isinstance(like, Composite):
+        vars(new := copy.copy(like)).update(zip(sorted(vars(like)), parts, strict=True))
+        return new
+    return type(like)(*parts) if hasattr(like, "_fields") else type(like)(parts)
 
 
 def map_leaves(function: Callable[..., Any], *values: Any) -> Any:

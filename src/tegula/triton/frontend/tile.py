@@ -91,12 +91,11 @@ class tensor:
 
     def __getitem__(self, index: Any) -> tensor:
         items = index if isinstance(index, tuple) else (index,)
-        kept = sum(isinstance(item, slice) and item == slice(None) for item in items)
-        if kept + sum(item is None for item in items) != len(items):
+        if not all(item is None or (isinstance(item, slice) and item == slice(None)) for item in items):
             raise CompileError("a tensor can only be indexed with `:` and `None`", hint="use tl.gather or tl.where")
-        if kept > len(self.shape):
-            raise IndexError(f"too many indices for a tensor of shape {list(self.shape)}")
-        result: tensor = METHODS["expand_dims"](self, [axis for axis, item in enumerate(items) if item is None])
+        # As in Triton, a `:` too many is passed over, so that `x[:, None]` also takes a scalar.
+        new = [axis for axis, item in enumerate(items) if item is None]
+        result: tensor = METHODS["expand_dims"](self, [min(axis, len(self.shape) + n) for n, axis in enumerate(new)])
         return result
 
     def __iter__(self) -> Iterator[tensor]:

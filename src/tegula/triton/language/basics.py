@@ -152,6 +152,18 @@ def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
     return binary("*", x, y)
 
 
+@method
+def logical_and(x: tensor, y: Any) -> tensor:
+    """`x and y`, by element."""
+    return truth(x) & truth(y)
+
+
+@method
+def logical_or(x: tensor, y: Any) -> tensor:
+    """`x or y`, by element."""
+    return truth(x) | truth(y)
+
+
 def multiple_of(input: _T, values: Any) -> _T | tensor:
     """Promise that a value is a multiple. Only a scalar read from memory needs it: the rest is checked at launch."""
     trace, multiple = current(), tile.static_ints(values)[0]

@@ -14,6 +14,7 @@ from tegula.triton.frontend.structures import Composite
 from tegula.triton.frontend.tile import from_expr, tensor, to_tensor
 from tegula.triton.frontend.trace import current
 from tegula.triton.frontend.types import Tuple, pointer_type
+from tegula.triton.language.declarations import must_use_result
 
 __all__ = [
     "advance", "load_tensor_descriptor", "make_block_ptr", "make_tensor_descriptor", "store_tensor_descriptor",
@@ -87,9 +88,9 @@ class block_pointer(_Tiled):
 
     def elements(self, boundary_check: Any) -> tuple[tensor, tensor]:
         """The tile of pointers, and its mask."""
-        checked = [tile.static_axis(axis, len(self.shape)) for axis in tile.static_ints(boundary_check or ())]
-        checked = [0] if boundary_check == 0 else checked
-        return self._elements(self._indices(self.offsets), self.block_shape, sorted(set(checked)))
+        axes = () if boundary_check is None else tile.static_ints(boundary_check)
+        checked = sorted({tile.static_axis(axis, len(self.shape)) for axis in axes})
+        return self._elements(self._indices(self.offsets), self.block_shape, checked)
 
     def advance(self, offsets: Any) -> block_pointer:
         steps = _scalars("offsets", offsets, types.int32, len(self.shape))
@@ -115,6 +116,9 @@ def advance(base: block_pointer, offsets: Any) -> block_pointer:
     if not isinstance(base, block_pointer):
         raise TypeError(f"tl.advance takes a block pointer, not {base!r}")
     return base.advance(offsets)
+
+
+must_use_result(advance, "it leaves its argument as it is: write `pointer = tl.advance(pointer, ...)`")
 
 
 def _reduction(op: ir.AtomicOp) -> Callable[[tensor_descriptor, Any, Any], None]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from math import prod
 from typing import Any
 
 from tegula import ir
+from tegula.triton import knobs
 from tegula.triton.frontend import tile, types
 from tegula.triton.frontend.arithmetic import convert, reinterpreted
 from tegula.triton.frontend.tile import from_expr, tensor
@@ -50,7 +50,7 @@ def dot(
 
 def _precision(input_precision: str | None, allow_tf32: bool | None) -> str:
     if input_precision is None:
-        return os.environ.get("TRITON_F32_DEFAULT") or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
+        return knobs.language.fp32_default or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
     if allow_tf32 is not None:
         raise ValueError("give only one of input_precision and allow_tf32")
     if input_precision.lower() not in _PRECISIONS:

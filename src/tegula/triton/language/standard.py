@@ -9,6 +9,8 @@ from tegula import ir
 from tegula.triton.frontend import tile
 from tegula.triton.frontend.tile import method, settled, tensor
 from tegula.triton.language import basics, math, reductions
+from tegula.triton.language.basics import zeros as zeros
+from tegula.triton.language.basics import zeros_like as zeros_like
 from tegula.triton.language.shapes import replaced
 
 __all__ = ["bitonic_merge", "cdiv", "sigmoid", "softmax", "sort", "swizzle2d", "topk"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 from tegula.errors import ArgumentError, CompileError
 from tegula.runtime import locate, tracing
 from tegula.runtime.arrays import is_torch
-from tegula.triton.errors import AutotunerError, as_triton_error
+from tegula.triton import knobs, testing
+from tegula.triton.errors import AutotunerError, CompileTimeAssertionFailure, OutOfResources, as_triton_error
 from tegula.triton.frontend.structures import leaves
 from tegula.triton.runtime.jit import JITFunction, KernelInterface, TensorWrapper
 from tegula.triton.tools.tensor_descriptor import TensorDescriptor
 
 if TYPE_CHECKING:
-    from tegula.tuning import Trial
+    from tegula.tuning import Trial, Tuned
 
 Hook = Callable[..., object]
 _name_of = cache(str)
@@ -75,11 +76,15 @@ class Autotuner(KernelInterface):
         cache_results: bool = False,
     ) -> None:
         self.fn, self.arg_names, self.configs, self.keys = fn, list(arg_names), list(configs) or [Config({})], list(key)
-        self.reset_to_zero, self.pre_hook, self.post_hook = list(reset_to_zero or ()), pre_hook, post_hook
-        self.restore_value = list(restore_value or ())
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.pre_hook: Hook = pre_hook or self._zero
+        self.post_hook: Hook = post_hook or _nothing
         self.user_defined_pre_hook, self.user_defined_post_hook = pre_hook is not None, post_hook is not None
-        self._pruning, self._do_bench = prune_configs_by or {}, do_bench
-        self._durations = {"warmup": 25 if warmup is None else warmup, "rep": 100 if rep is None else rep}
+        pruning = prune_configs_by or {}
+        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.configs_top_k, self.do_bench = pruning.get("top_k", 1.0), do_bench or testing.do_bench
+        self.num_warmups, self.num_reps = 25 if warmup is None else warmup, 100 if rep is None else rep
+        self.nargs: dict[str, Any] = {}
         self.cache: dict[tuple[Any, ...], Config] = {}
         self.best_config: Config | None = None
         self.configs_timings: dict[Config, float | None] = {}
@@ -120,24 +125,36 @@ class Autotuner(KernelInterface):
 
     def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> list[Config]:
         configs = self.configs
-        if prune := self._pruning.get("early_config_prune"):
-            configs = list(prune(configs, named, **kwargs))
+        if self.early_config_prune:
+            configs = list(self.early_config_prune(configs, named, **kwargs))
         if not configs:
             raise AutotunerError(f"early_config_prune left {self.__name__} with no config")
-        if model := self._pruning.get("perf_model"):
-            most = self._pruning.get("top_k", 1.0)
+        if model := self.perf_model:
+            most = self.configs_top_k
             most = max(int(len(self.configs) * most), 1) if isinstance(most, float) else most
             configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:most]
         return configs
 
     def _tune(self, key: tuple[Any, ...], args: Sequence[Any], grid: Any, kwargs: dict[str, Any]) -> Config:
+        named, start = dict(zip(self.arg_names, args, strict=False)), time.perf_counter()
+        tuned = self._sweep(self._pruned(named, {**kwargs, "grid": grid}), key, args, grid, kwargs)
+        self.configs_timings = {outcome.config: outcome.milliseconds for outcome in tuned.outcomes}
+        self.pre_hook({**named, **kwargs, **tuned.config.all_kwargs()}, reset_only=True)
+        if knobs.autotuning.print:
+            print(f"Tuned {self.__name__} for {key} in {time.perf_counter() - start:.2f} s: {tuned.config}")
+        return tuned.config
+
+    def _sweep(
+        self, configs: list[Config], key: tuple[Any, ...] | None, args: Sequence[Any], grid: Any, kwargs: dict[str, Any]
+    ) -> Tuned[Config]:
+        """Time some configs. Without a key, nothing is stored."""
         from tegula import tuning
 
-        named, start = dict(zip(self.arg_names, args, strict=False)), time.perf_counter()
+        named = dict(zip(self.arg_names, args, strict=False))
 
         def launch(config: Config) -> None:
             keywords = self._with(config, args, kwargs)
-            self._before({**named, **keywords})
+            self.pre_hook({**named, **keywords})
             failure = None
             try:
                 self.fn.run(*args, grid=grid, **keywords)
@@ -145,44 +162,53 @@ class Autotuner(KernelInterface):
                 failure = error
                 raise
             finally:
-                if self.post_hook:
-                    self.post_hook({**named, **keywords}, exception=failure)
+                self.post_hook({**named, **keywords}, exception=failure)
 
         def build(config: Config) -> Trial:
             trial = self.fn.trial(*args, grid=grid, **self._with(config, args, kwargs))
-            hooked = config.pre_hook or self.pre_hook or self.post_hook or self.reset_to_zero
+            hooked = config.pre_hook or self.reset_to_zero or (self.pre_hook, self.post_hook) != (self._zero, _nothing)
             return replace(trial, call=lambda: launch(config)) if hooked else trial
 
-        bench = self._do_bench
+        bench = None if self.do_bench is testing.do_bench else self.do_bench
         try:
-            tuned = tuning.autotune(
+            return tuning.autotune(
                 self.__name__,
-                self._pruned(named, {**kwargs, "grid": grid}),
+                configs,
                 build,
                 source=self._kernel.src,
                 key=key,
                 place=locate(*map(_memory, leaves((*args, *kwargs.values())))),
                 describe=Config.all_kwargs,
                 bench=(lambda call: bench(call, quantiles=(0.5, 0.2, 0.8))) if bench else None,
-                warmup=self._durations["warmup"],
-                rep=self._durations["rep"],
-                persist=bench is None,
+                warmup=self.num_warmups,
+                rep=self.num_reps,
+                persist=bench is None and key is not None,
             )
         except CompileError as error:
             raise as_triton_error(error) from error.__cause__
-        self.configs_timings = {outcome.config: outcome.milliseconds for outcome in tuned.outcomes}
-        self._before({**named, **kwargs, **tuned.config.all_kwargs()}, reset_only=True)
-        if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
-            print(f"Tuned {self.__name__} for {key} in {time.perf_counter() - start:.2f} s: {tuned.config}")
-        return tuned.config
 
-    def _before(self, named: dict[str, Any], **phase: bool) -> None:
-        if self.pre_hook:
-            self.pre_hook(named, **phase)
-            return
+    def _zero(self, named: dict[str, Any], reset_only: bool = False) -> None:
         for name in self.reset_to_zero:
             if (tensor := _memory(named[name])) is not None:
                 (tensor.data if is_torch(tensor) else tensor)[...] = 0
+
+    # For subclasses that have a search of their own. They set `nargs` to the positional arguments, by name.
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        """The configs that are worth timing for a launch."""
+        return self._pruned(self.nargs, kwargs)
+
+    def _bench(self, *args: Any, config: Config, grid: Any, warmup: bool = False, **kwargs: Any) -> list[float]:
+        """A config's time in milliseconds, in place of each of Triton's three quantiles. Infinite if it cannot run."""
+        try:
+            (outcome,) = self._sweep([config], None, args, grid, kwargs).outcomes
+        except (OutOfResources, CompileTimeAssertionFailure):
+            return [math.inf] * 3
+        return [outcome.milliseconds or 0.0] * 3
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 def _memory(arg: Any) -> Any:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import MethodType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tegula.errors import ArgumentError
 from tegula.runtime import tracing
-from tegula.triton import dialect
+from tegula.triton import dialect, knobs
 from tegula.triton.compiler.compiler import CompiledKernel
 from tegula.triton.errors import UnsupportedLanguageConstruct
 from tegula.triton.frontend import types
@@ -21,15 +20,15 @@ from tegula.triton.frontend.parameters import Kind
 from tegula.triton.frontend.program import LaunchOptions, trace_kernel
 from tegula.triton.frontend.source import Source
 from tegula.triton.frontend.statements import inline
-from tegula.triton.frontend.structures import leaves
+from tegula.triton.frontend.structures import Composite, leaves
 from tegula.triton.frontend.trace import is_tracing
+from tegula.triton.language.declarations import constexpr_function as constexpr_function
 from tegula.triton.runtime.arguments import KernelParam, annotation_word, generate_binder
 from tegula.triton.runtime.specialization import Specialization
 
 if TYPE_CHECKING:
     from tegula.tuning import Trial
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _OPTIONS = frozenset(field.name for field in fields(LaunchOptions))
 
 
@@ -84,20 +83,21 @@ class MockTensor:
         return 0
 
 
-class KernelInterface(ABC):
-    """Something that `kernel[grid](*args)` launches."""
+class KernelInterface:
+    """Something that `kernel[grid](*args)` launches. A subclass defines `run`."""
 
     arg_names: list[str]
     fn: Any
     """What it wraps."""
 
-    @abstractmethod
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         """Launch, or with `warmup` only compile."""
+        raise NotImplementedError(f"{type(self).__name__} does not define `run`")
 
-    @abstractmethod
     def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
         """What a launch would run, for the autotuner to compile and time."""
+        trial: Trial = self.fn.trial(*args, grid=grid, **kwargs)
+        return trial
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> Any:
         """Compile without launching. A `torch.dtype` may stand for a tensor."""
@@ -172,6 +172,10 @@ class JITFunction(KernelInterface):
             )
         return inline(self._source, args, kwargs)
 
+    def __get__(self, owner: object, kind: object = None) -> Any:
+        """In an aggregate it is a method. In any other class it is a plain attribute."""
+        return MethodType(self, owner) if isinstance(owner, Composite) else self
+
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         return MethodType(self._launch, grid)  # quicker than `partial`
 
@@ -218,7 +222,7 @@ class JITFunction(KernelInterface):
         if unknown := sorted(given.keys() - _OPTIONS):
             raise ArgumentError(f"{self.__name__} has no parameter `{unknown[0]}`, and a launch has no such option")
         options = {name: types.unwrap(value) for name, value in given.items() if value is not None}
-        return LaunchOptions(**{"debug": self.debug, **options})
+        return LaunchOptions(**{"debug": self.debug, "enable_fp_fusion": knobs.language.default_fp_fusion, **options})
 
     def build(self, kinds: Sequence[Kind], options: Mapping[str, Any], target: str | None = None) -> Specialization:
         """Translate the kernel for some kinds of argument. Machine code is made when it is first needed."""
@@ -251,8 +255,3 @@ def jit(
         return JITFunction(function, version, do_not_specialize, do_not_specialize_on_alignment, debug)
 
     return decorate if fn is None else decorate(fn)
-
-
-def constexpr_function(fn: _F) -> _F:
-    """Mark a Python function that kernels call while compiling. Any function will do here, so it is left as it is."""
-    return fn

@@ -5,9 +5,9 @@ Only what rounds up, down or toward zero is PTX, and needs a GPU.
 
 from __future__ import annotations
 
+import math as _math
 from collections.abc import Callable
 from functools import partial, reduce
-from math import log, log2, pi, sqrt
 from typing import Any
 
 from tegula import ir
@@ -36,7 +36,7 @@ def _norm(*sides: ir.Expr) -> ir.Expr:
 def _sinpi(x: ir.Expr, quarter_turns: int = 0) -> ir.Expr:
     """Reduce exactly to the nearest multiple of one half, so that the zeros are exact."""
     halves = _f("rint", _f("fmod", x, 2.0) * 2.0)
-    angle, quadrant = (_f("fmod", x, 2.0) - halves * 0.5) * pi, ir.cast(halves, ir.INT32) + quarter_turns
+    angle, quadrant = (_f("fmod", x, 2.0) - halves * 0.5) * _math.pi, ir.cast(halves, ir.INT32) + quarter_turns
     value = ir.select(ir.equal(quadrant & 1, 0), _f("sin", angle), _f("cos", angle))
     return ir.select(ir.equal(quadrant & 2, 0), value, 0.0 - value)
 
@@ -70,8 +70,8 @@ _OF_FLOATS: dict[str, Callable[..., ir.Expr]] = {
     **{name: partial(_f, op) for name, op in _SYNONYMS.items()},
     **{f"fast_{op}f": partial(_fast, op) for op in ("sin", "cos", "log", "log2", "exp", "tanh")},
     "fast_tanf": lambda x: _f("div", _fast("sin", x), _fast("cos", x)),
-    "fast_exp10f": lambda x: _fast("exp2", x * log2(10)),
-    "fast_log10f": lambda x: _fast("log2", x) * (log(2) / log(10)),
+    "fast_exp10f": lambda x: _fast("exp2", x * _math.log2(10)),
+    "fast_log10f": lambda x: _fast("log2", x) * _math.log10(2),
     "fast_powf": lambda x, y: _fast("exp2", y * _fast("log2", x)),
     "sub_rn": lambda x, y: _f("add_rn", x, -y),
     "rcp_rn": _inverse,
@@ -81,7 +81,7 @@ _OF_FLOATS: dict[str, Callable[..., ir.Expr]] = {
     **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *sides: _inverse(_norm(*sides))),
     "sinpi": _sinpi,
     "cospi": partial(_sinpi, quarter_turns=1),
-    "normcdf": _in_float64(lambda x: _f("erfc", x * -sqrt(0.5)) * 0.5),
+    "normcdf": _in_float64(lambda x: _f("erfc", x * -_math.sqrt(0.5)) * 0.5),
     **dict.fromkeys(("ldexp", "scalbn"), _in_float64(_ldexp)),
     "llrint": lambda x: ir.cast(_f("rint", x), ir.INT64),
     "llround": lambda x: ir.cast(_f("round", x), ir.INT64),
