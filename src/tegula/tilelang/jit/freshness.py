@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import sys
 import sysconfig
@@ -14,6 +15,8 @@ import numpy as np
 _MISSING = object()
 _ATOMS = frozenset((int, str, bool, type(None)))
 _CONTAINERS = (list, dict, set)
+_LARGEST_ARRAY = 1 << 12
+"""Bytes. Comparing more at each call would cost more than the launch."""
 
 
 def freeze(value: Any) -> Any:
@@ -52,6 +55,8 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+        elif isinstance(constant, str) and "getattr" in code.co_names:
+            yield constant
 
 
 def _contents(cell: CellType) -> Any:
@@ -66,11 +71,13 @@ class Watch:
 
     def __init__(self, *roots: Any) -> None:
         self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._slots: list[tuple[Any, str, Any]] = []
         self._cells: list[tuple[CellType, Any]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._seen: dict[int, Any] = {}
         self._names: set[str] = set()
         self._objects: list[Mapping[str, Any]] = []
+        self._instances: list[tuple[Mapping[str, Any], type]] = []
         for root in roots:
             self._visit(root)
         watched: set[tuple[int, str]] = set()
@@ -81,6 +88,9 @@ class Watch:
             for namespace, name in pending:
                 watched.add((id(namespace), name))
                 self._note(namespace, name)
+        for instance, kind in self._instances:  # it may gain an attribute that hides a class's
+            inherited = (name for name in self._names if name not in instance and hasattr(kind, name))
+            self._entries += [(instance, name, _MISSING) for name in inherited]
 
     def is_fresh(self) -> bool:
         """Whether all of it is still the same."""
@@ -90,11 +100,14 @@ class Watch:
         for cell, value in self._cells:
             if (now := _contents(cell)) is not value and not _alike(now, value):
                 return False
+        for owner, name, value in self._slots:
+            if (now := getattr(owner, name, _MISSING)) is not value and not _alike(now, value):
+                return False
         return not self._containers or all(_same_items(now, then) for now, then in self._containers)
 
     def _note(self, namespace: Mapping[str, Any], name: str) -> None:
-        self._entries.append((namespace, name, namespace[name]))
-        self._visit(namespace[name])
+        self._entries.append((namespace, name, value := namespace.get(name, _MISSING)))
+        self._visit(value)
 
     def _visit(self, value: Any) -> None:
         if type(value) in _ATOMS or id(value) in self._seen:
@@ -106,6 +119,10 @@ class Watch:
             self._visit((value.__func__, value.__self__))
         elif isinstance(value, functools.partial):
             self._visit((value.func, value.args, value.keywords))
+        elif isinstance(value, property | staticmethod | classmethod):
+            self._visit(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
+            self._containers.append((value, _items(value)))
         elif isinstance(value, (tuple, *_CONTAINERS)):
             if not isinstance(value, tuple):
                 self._containers.append((value, _items(value)))
@@ -114,11 +131,19 @@ class Watch:
         elif isinstance(value, ModuleType | type):
             if not _is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__):
                 self._objects.append(vars(value))
-        elif hasattr(value, "__dict__"):
-            self._visit(vars(value).get("__wrapped__"))
-            if not _is_library(type(value).__module__) or type(value).__name__.endswith("Namespace"):
-                self._objects.append(vars(value))
-                self._visit(type(value))
+                self._visit(value.__bases__ if isinstance(value, type) else None)
+        else:
+            self._visit_instance(value, type(value), getattr(value, "__dict__", {}))
+
+    def _visit_instance(self, value: Any, kind: type, attributes: Mapping[str, Any]) -> None:
+        self._visit(attributes.get("__wrapped__"))
+        if not _is_library(kind.__module__) or kind.__name__.endswith("Namespace"):
+            self._objects.append(attributes)
+            self._instances.append((attributes, kind))
+            self._visit(kind)
+            for name in (name for base in kind.__mro__ for name in vars(base).get("__slots__", ())):
+                self._slots.append((value, name, held := getattr(value, name, _MISSING)))
+                self._visit(held)
 
     def _visit_function(self, function: FunctionType) -> None:
         self._visit(getattr(function, "__wrapped__", None))
@@ -126,7 +151,7 @@ class Watch:
             return
         names = set(_names(function.__code__)) | set(getattr(function, "annotation_names", ()))
         self._names |= names
-        for name in sorted(names & function.__globals__.keys()):
+        for name in sorted(names & (function.__globals__.keys() | vars(builtins).keys())):
             self._note(function.__globals__, name)
         for cell in function.__closure__ or ():
             self._cells.append((cell, _contents(cell)))
@@ -135,10 +160,14 @@ class Watch:
 
 
 def _alike(now: Any, then: Any) -> bool:
-    return isinstance(then, int | float | str | tuple) and type(now) is type(then) and freeze(now) == freeze(then)
+    return (
+        isinstance(then, int | float | str | bytes | tuple) and type(now) is type(then) and freeze(now) == freeze(then)
+    )
 
 
 def _items(container: Any) -> list[Any]:
+    if isinstance(container, np.ndarray):
+        return [container.tobytes()]
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
