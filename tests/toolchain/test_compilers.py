@@ -1,5 +1,6 @@
 """The host's compilers and NVRTC."""
 
+import os
 import sys
 import tempfile
 
@@ -21,6 +22,37 @@ def test_loading_needs_no_temporary_folder(monkeypatch):
     binaries = [host.build_library(f"int answer(void) {{ return {number}; }}") for number in (1, 2)]
     monkeypatch.setattr(tempfile, "tempdir", "/nonexistent")
     assert [host.load_library(binary).answer() for binary in binaries] == [1, 2]
+
+
+@pytest.fixture
+def failing_compiler(monkeypatch, tmp_path):
+    """Makes `CC` fail with a message whenever its temporary folder matches a pattern."""
+
+    def install(pattern, message):
+        script = f'#!/bin/sh\ncase "$TMPDIR" in {pattern}) echo "{message}" >&2; exit 1;; esac\nexec cc "$@"\n'
+        (path := tmp_path / "cc").write_text(script)
+        path.chmod(0o700)
+        monkeypatch.setenv("CC", str(path))
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return install
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a folder in memory")
+def test_building_needs_no_room_on_the_disk(failing_compiler, monkeypatch, tmp_path):
+    failing_compiler(f"{tmp_path}/*", "ld: final link failed: No space left on device")
+    assert host.load_library(host.build_library("int answer(void) { return 3; }")).answer() == 3
+    monkeypatch.setattr(tempfile, "tempdir", "/nonexistent")
+    assert host.load_library(host.build_library("int answer(void) { return 4; }")).answer() == 4
+
+
+@pytest.mark.parametrize(
+    "message", ["cc: fatal error: Killed signal terminated program cc1", "No space left on device"]
+)
+def test_a_compiler_that_cannot_finish_is_not_taken_to_reject_the_source(failing_compiler, message):
+    failing_compiler("*", message)
+    with pytest.raises(ToolchainError, match=message):
+        host.build_library("")
 
 
 def test_rejected_source():

@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -25,6 +26,9 @@ Language = Literal["c", "c++"]
 
 _SEARCH = {"c": ("CC", ("cc", "gcc", "clang")), "c++": ("CXX", ("c++", "g++", "clang++"))}
 _INSTALL = "install one (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`)"
+_NO_ROOM = re.compile("No space left|Disk quota exceeded")
+_CUT_SHORT = re.compile("cannot execute|terminated with signal|signal terminated program|failed due to signal")
+_MEMORY_FOLDER = "/dev/shm"
 _libraries: dict[tuple[bytes, bool], ctypes.CDLL] = {}
 
 
@@ -63,11 +67,13 @@ class Compiler:
     def is_clang(self) -> bool:
         return "clang" in self.version
 
-    def run(self, *arguments: str, source: str = "") -> subprocess.CompletedProcess[str]:
-        """Call it, without a shell, with `source` on its standard input."""
+    def run(self, *arguments: str, source: str = "", folder: str | None = None) -> subprocess.CompletedProcess[str]:
+        """Call it, without a shell, with `source` on its standard input and its temporary files in `folder`."""
+        environment = {**os.environ, "LC_ALL": "C"} | ({"TMPDIR": folder} if folder else {})  # its messages are read
+        command = [*self.command, *arguments]
         try:
             return subprocess.run(
-                [*self.command, *arguments], input=source, capture_output=True, encoding="utf-8", errors="replace"
+                command, input=source, capture_output=True, encoding="utf-8", errors="replace", env=environment
             )
         except OSError as error:
             raise ToolchainError(f"cannot run the compiler {self.command[0]}: {error}") from None
@@ -97,13 +103,24 @@ def native_flags() -> tuple[str, ...]:
 def build_library(source: str, language: Language = "c", flags: Sequence[str] = ()) -> bytes:
     """Compile and link one translation unit into a shared object. Libraries (`-lm`) go among the flags."""
     compiler = find_compiler(language)
-    with tempfile.TemporaryDirectory(prefix="tegula-") as folder:
+    try:
+        return _build(compiler, source, language, flags, None)
+    except OSError as error:  # a full disk usually holds the temporary folder too
+        with contextlib.suppress(OSError):
+            return _build(compiler, source, language, flags, _MEMORY_FOLDER)
+        raise ToolchainError(f"{compiler.command[0]} has nowhere to write; set TMPDIR\n{error}") from None
+
+
+def _build(compiler: Compiler, source: str, language: Language, flags: Sequence[str], parent: str | None) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tegula-", dir=parent) as folder:
         output = Path(folder, "library.so")
         common = ("-shared", "-fPIC", "-pipe", "-o", str(output), "-x", language, "-", "-x", "none")
-        result = compiler.run(*common, *flags, source=source)
+        result = compiler.run(*common, *flags, source=source, folder=folder)
         if result.returncode == 0:
             return output.read_bytes()
-    if result.returncode < 0 or "No space left" in result.stderr or "cannot execute" in result.stderr:
+    if _NO_ROOM.search(result.stderr):
+        raise OSError(result.stderr)
+    if result.returncode < 0 or _CUT_SHORT.search(result.stderr):
         raise ToolchainError(f"{compiler.command[0]} could not finish (status {result.returncode})\n{result.stderr}")
     raise BuildFailure(result.stderr)
 
