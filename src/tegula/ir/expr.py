@@ -130,6 +130,10 @@ class Const(Expr):
         found: Const = node
         return found
 
+    def __repr__(self) -> str:
+        # Under `python -OO` a dataclass prints its defaults while it is made, before the printer can be imported.
+        return str(self.value) if self.dtype in (BOOL, INT32) else super().__repr__()
+
 
 class Var(Expr):
     """An immutable variable, bound by a parameter, a loop, a `Let` or an op's result. Each one is distinct.
