@@ -298,6 +298,11 @@ def _check_collective(block: ir.Block, divergence: Divergence) -> None:
                 op.loc,
                 "move it out, or branch on one range of thread numbers, such as `128 <= thread < 256`",
             )
+        if isinstance(stmt, ir.Copy) and stmt.mode == "sync" and divergence.varies(*ir.expressions(stmt)):
+            hint = "give each thread or warp its part in a loop, or branch on one range of thread numbers for each"
+            raise CompileError(
+                "the threads make this copy together, but its slices depend on the thread", stmt.loc, hint
+            )
         if splits:
             some_have_left |= _may_return(stmt)
         elif not isinstance(stmt, ir.TileOp):
