@@ -60,6 +60,7 @@ MISTAKES = [
     ("x[0, 0] = T.cast(x[0, 1], 'float8_e5m2', round='rs', rbits=n)", "stochastic rounding is a Blackwell feature"),
     ("x[0, 0] = T.ieee_add(x[0, 1], x[0, 2], 'ru')", "float16 only rounds to nearest"),
     ("T.annotate_layout({tile: lambda i, j: [j, i]})\nT.call_extern('', 'f', tile)", "not in its annotated layout"),
+    ("T.Tensor((8,), 'float16', tile.data, elem_offset=8)", "elem_offset= is not supported"),
     ("with T.Kernel(1): pass", "kernels cannot be nested"),
 ]
 

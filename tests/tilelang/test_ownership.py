@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tegula
 import tegula.tilelang as tilelang
 import tegula.tilelang.language as T
 
@@ -25,8 +26,8 @@ def run(body, x):
     return out.tolist()
 
 
-@pytest.mark.parametrize("allocate", [T.alloc_fragment, lambda *args: T.alloc_reducer(*args, op="max")])
-def test_trips_that_add_to_one_element_of_a_fragment_all_count(x, allocate):
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared, lambda *args: T.alloc_reducer(*args, op="max")])
+def test_trips_that_add_to_one_element_all_count(x, allocate):
     def body(x, out):
         total = allocate((64,), T.float32)
         T.clear(total)
@@ -34,6 +35,14 @@ def test_trips_that_add_to_one_element_of_a_fragment_all_count(x, allocate):
             more = total[i] + x[i, j]
             total[i] = more
         T.copy(total, out)
+
+    assert run(body, x) == x.sum(1).tolist()
+
+
+def test_trips_that_meet_through_a_formula_all_count(x):
+    def body(x, out):
+        for i in T.Parallel(4096):
+            out[i // 64] += x[i // 64, i % 64]
 
     assert run(body, x) == x.sum(1).tolist()
 
@@ -50,7 +59,7 @@ def test_a_maximum_kept_by_a_branch(x):
     assert run(body, x) == (x + torch.arange(64, device=x.device)[:, None]).amax(0).tolist()
 
 
-def test_an_update_by_one_trip_of_each_row_leaves_the_loop_parallel():
+def test_updates_that_never_meet_leave_the_loop_parallel():
     @T.prim_func
     def kernel(x: T.Tensor((64, 64), T.float32)):
         with T.Kernel(1):
@@ -58,6 +67,8 @@ def test_an_update_by_one_trip_of_each_row_leaves_the_loop_parallel():
             for i, j in T.Parallel(64, 64):
                 if j == 0:
                     total[i] += x[i, j]
+                if j % 2 == 0:
+                    x[63 - i, j // 2] += 1
 
     assert [stmt.shape for stmt in kernel.program.kernels[0].body] == [(64, 64)]
 
@@ -80,7 +91,7 @@ def test_a_fragment_indexed_outside_parallel_loops_keeps_each_threads_values(x):
     assert run(body, x) == (2 * (x[0, 31] + x[:, 31] + x[:, 63]) + 1000 * (x == 9).any(1)).tolist()
 
 
-def test_a_threads_own_fragment_can_start_from_a_reduction_and_end_in_a_copy(x):
+def test_a_threads_own_fragment_can_start_from_the_blocks_reduction(x):
     def body(x, out):
         row, total = T.alloc_fragment((64,), T.float32), T.alloc_fragment((1,), T.float32)
         T.copy(x[0, :], row)
@@ -89,6 +100,20 @@ def test_a_threads_own_fragment_can_start_from_a_reduction_and_end_in_a_copy(x):
         out[T.get_thread_binding()] = total[0]
 
     assert run(body, x) == (x[0].sum() + x[1]).tolist()
+
+
+def test_a_threads_own_fragment_is_copied_and_reduced_by_that_thread(x):
+    def body(x, out):
+        thread, row, total = (
+            T.get_thread_binding(),
+            T.alloc_fragment((8,), T.float32),
+            T.alloc_fragment((1,), T.float32),
+        )
+        T.copy(x[thread, 0:8], row)
+        T.reduce_sum(row, total, dim=0)
+        out[thread] = total[0] - row[0]
+
+    assert run(body, x) == x[:, 1:8].sum(1).tolist()
 
 
 def test_a_fragment_written_at_each_threads_own_index_stays_one_tile(x):
@@ -108,6 +133,16 @@ def test_a_slice_that_follows_the_thread_is_that_threads_own(x):
         T.atomic_add(out[63:64], x[0, thread])
 
     assert run(body, x) == [*x[1, :32].tolist(), *[0] * 31, x[0].sum().item()]
+
+
+def test_a_copy_that_the_threads_share_cannot_follow_the_thread(x):
+    def body(x, out):
+        row = T.alloc_fragment((64,), T.float32)
+        T.copy(x[T.get_thread_binding(), :], row)
+        T.copy(row, out)
+
+    with pytest.raises(tegula.CompileError, match="its slices depend on the thread"):
+        run(body, x)
 
 
 def test_a_tile_atomic_from_a_local_buffer_happens_once_for_each_slice(x):

@@ -13,6 +13,7 @@ from tegula.ir.simplify import linear_form, simplify
 from tegula.layout import FragmentLayout
 from tegula.tilelang.frontend.control import Loop
 from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.races import combining_vars
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import index_of, wrap
 
@@ -162,41 +163,9 @@ def _flattened(loop: ir.Parallel) -> ir.Parallel:
     return replace(loop, body=ir.transform(loop.body, serialized))
 
 
-def _combining_axes(loop: ir.Parallel) -> set[ir.Var]:
-    """The variables along which trips add to one element, as `j` does in `total[i] += x[i, j]`."""
-    found: set[ir.Var] = set()
-    values: dict[ir.Var, ir.Expr] = {}
-
-    def visit(block: ir.Block, guard: ir.Expr) -> None:
-        for stmt in block:
-            if isinstance(stmt, ir.Let):
-                values[stmt.var] = ir.substitute(stmt.value, values)
-            elif isinstance(stmt, ir.Store) and stmt.target.buffer in updated:
-                target, value = (ir.substitute(expr, values) for expr in (stmt.target, stmt.value))
-                assert isinstance(target, ir.Address)
-                if target.load in set(ir.nodes(value, guard)):
-                    tests = [part for part in ir.conjuncts(guard) if isinstance(part, ir.Apply) and part.op == "eq"]
-                    picked = {var for test in tests if not test.reads_memory for var in test.vars}
-                    grows = isinstance(value, ir.Apply) and value.op in ("add", "sub") and target.load in value.args
-                    found.update((set(loop.vars) if grows else value.vars | guard.vars) - target.vars - picked)
-            elif isinstance(stmt, ir.If):
-                condition = ir.substitute(stmt.condition, values)
-                visit(stmt.then, guard & condition)
-                visit(stmt.otherwise, guard & ~condition)
-            else:
-                for inner in ir.blocks(stmt):
-                    visit(inner, guard)
-
-    effects = ir.effects(loop)
-    updated = {buffer for buffer in effects.reads & effects.writes if buffer.scope is ir.Scope.FRAGMENT}
-    if updated:
-        visit(loop.body, ir.TRUE)
-    return {var for var, extent in zip(loop.vars, loop.shape, strict=True) if var in found and extent > 1}
-
-
 def _without_races(loop: ir.Parallel) -> ir.Parallel:
-    """Run in order the trips that combine values into one element of a fragment, as if one thread held them all."""
-    if not (combining := _combining_axes(loop)):
+    """Run in order the trips that combine values into one element."""
+    if not (combining := combining_vars(loop)):
         return loop
 
     def part(ordered: bool, body: ir.Block) -> ir.Parallel:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from tegula.tilelang.frontend.buffers import Buffer, amend
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import SizesFound, current, tracing
-from tegula.tilelang.frontend.values import Var, describe, index_of
+from tegula.tilelang.frontend.values import PrimExpr, Var, describe, index_of
 
 
 class Handle(Var):
@@ -38,6 +38,14 @@ def sizes_of(shape: Any) -> tuple[ir.Expr, ...]:
     if any(size.range.high < 0 for size in sizes):
         raise KernelError(f"{shape} has a negative size")
     return sizes
+
+
+def check_hints(hints: Mapping[str, Any]) -> None:
+    """Of TVM's further options for a buffer, such as alignment, refuse those that would move its elements."""
+    for name in ("data", "strides", "elem_offset"):
+        if isinstance(given := hints.get(name), PrimExpr) or given:
+            hint = "use T.make_tensor on the address of the first element, or T.view"
+            raise KernelError(f"{name}= is not supported here", hint)
 
 
 def global_buffer(name: str, shape: Any, dtype: Any, strides: Any = None, base: ir.Expr | None = None) -> Buffer:

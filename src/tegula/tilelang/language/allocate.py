@@ -9,7 +9,7 @@ from tegula import ir
 from tegula.tilelang.frontend.buffers import Buffer, Variable, VectorVariable
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.parameters import global_buffer
+from tegula.tilelang.frontend.parameters import check_hints, global_buffer
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, is_scalar
 
@@ -28,6 +28,7 @@ _SCOPES = {
 def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", **hints: Any) -> Buffer:
     """A buffer in the memory that `scope` names. Its elements start with no value."""
     trace = current()
+    check_hints(hints)
     if scope == "global":
         trace.allocated.append(global_buffer("workspace", shape, dtype))
         return trace.allocated[-1]  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from typing import Any
 
 from tegula.tilelang.frontend import buffers
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.parameters import Handle, global_buffer, match, tensor_at
+from tegula.tilelang.frontend.parameters import Handle, check_hints, global_buffer, match, tensor_at
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import size_symbol
 from tegula.tilelang.language.customize import alias
@@ -24,6 +24,7 @@ class TensorType:
     def __call__(
         self, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, **hints: Any
     ) -> buffers.Buffer:
+        check_hints(hints)
         if isinstance(data, buffers.Pointer):
             return alias(data, shape, dtype, strides)
         return (
@@ -46,6 +47,7 @@ class StridedTensorType(TensorType):
     """Describes a tensor with strides, in elements."""
 
     def __call__(self, shape: Any, strides: Any, dtype: Any = "float32", **hints: Any) -> buffers.Buffer:  # type: ignore[override]
+        check_hints(hints)
         return global_buffer("tensor", shape, dtype, strides)
 
 
@@ -56,7 +58,7 @@ ptr = handle = Handle()
 
 def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, **hints: Any) -> buffers.Buffer:
     """The tensor at a pointer parameter, at an address read from a table, or at another buffer's element."""
-    return Tensor(shape, dtype, ptr.data if isinstance(ptr, buffers.Buffer) else ptr, strides)
+    return Tensor(shape, dtype, ptr.data if isinstance(ptr, buffers.Buffer) else ptr, strides, **hints)
 
 
 make_tensor_from_addr = make_tensor
@@ -66,6 +68,7 @@ def match_buffer(
     param: Any, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, **hints: Any
 ) -> buffers.Buffer:
     """Give a `T.handle` parameter its shape and type."""
+    check_hints(hints)
     return (match if isinstance(param, Handle) else make_tensor)(param, shape, dtype, strides)
 
 

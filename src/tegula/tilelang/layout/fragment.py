@@ -19,29 +19,6 @@ __all__ = [
     "Fragment", "make_fully_replicated_layout_fragment", "make_gemm_fragment_8x8", "make_gemm_fragment_8x8_transposed",
 ]  # fmt: skip
 
-_NUMPY: dict[str, Any] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "cast": np.positive,
-    "floordiv": np.floor_divide,
-    "floormod": np.remainder,
-}
-
-
-def _tabulate(expr: ir.Expr, grids: dict[ir.Expr, Any]) -> Any:
-    """An expression's value at every point, or None if it is more than plain arithmetic."""
-    values = dict(grids)
-    for node in ir.nodes(expr, skip=values.__contains__):
-        if isinstance(node, ir.Const):
-            values[node] = node.value
-        elif isinstance(node, ir.Apply) and node.op in _NUMPY:
-            values[node] = _NUMPY[node.op](*(values[arg] for arg in node.args))
-        else:
-            return None
-    return values[expr]
-
 
 def _runs(line: Any) -> list[tuple[int, int, int]] | None:
     """Cut a coordinate into digits along which a number grows evenly: (extent, stride, growth) for each."""
@@ -125,14 +102,14 @@ class Fragment(Layout):
 
     def for_block(self, extents: Sequence[ir.Expr]) -> FragmentLayout | None:
         """The same threads as digits, for a tile of the open kernel; None if digits cannot say it."""
-        if tuple(extents) != self.extents or any(extent.vars for extent in extents):
+        from tegula.cuda.tables import can_tabulate, tabulate
+
+        known = (*self.vars, self.copy)
+        if tuple(extents) != self.extents or any(n.vars for n in extents) or not can_tabulate(self.holder, known):
             return None
         shape = (*(extent.range.low for extent in extents), self.copies)
         grids = np.indices(shape, sparse=True)
-        table = _tabulate(self.holder, dict(zip((*self.vars, self.copy), grids, strict=True)))
-        if table is None:
-            return None
-        table = np.broadcast_to(table, shape)
+        table = np.broadcast_to(tabulate(self.holder, dict(zip(known, grids, strict=True))), shape)
         threads: list[tuple[int, Digit]] = []
         registers: list[tuple[int, Digit]] = []
         rebuilt: Any = 0
