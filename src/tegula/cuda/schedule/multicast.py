@@ -20,8 +20,13 @@ _LEAST_TILES = 256
 
 
 def worth_pairing(kernel: ir.Kernel, feeds: list[Feed], residency: Residency, context: Context) -> bool:
-    """Whether two blocks can stay in step, and have enough tiles to gain from it."""
-    if not context.options.multicast or residency.uneven:
+    """Whether two blocks can stay in step, and have enough tiles to gain from it.
+
+    A loop with several products does more with each byte, and loses more by waiting for a partner than it saves.
+    """
+    loops = {feed.loop for feed in feeds if feed.loop}
+    chained = any(sum(isinstance(stmt, ir.Matmul) for stmt in ir.walk(loop.body)) > 1 for loop in loops)
+    if not context.options.multicast or residency.uneven or chained:
         return False
     steering = [stmt for feed in feeds for stmt in feed.needs if not isinstance(stmt, ir.Copy)]
     counters = {stmt.var for stmt in steering if isinstance(stmt, ir.For)}
