@@ -26,12 +26,13 @@ class Gpu:
     threads_per_block: int = 1024
     threads_per_multiprocessor: int = 2048
     named_barriers: int = 16
+    blocks_per_cluster: int = 1
 
 
 SM_80 = Gpu("sm_80", 80, 163 << 10, 164 << 10)
 SM_86 = Gpu("sm_86", 86, 99 << 10, 100 << 10, threads_per_multiprocessor=1536)
 SM_89 = Gpu("sm_89", 89, 99 << 10, 100 << 10, fp8_mma=True, threads_per_multiprocessor=1536)
-SM_90 = Gpu("sm_90a", 90, 227 << 10, 228 << 10, fp8_mma=True, tma=True, wgmma=True)
+SM_90 = Gpu("sm_90a", 90, 227 << 10, 228 << 10, fp8_mma=True, tma=True, wgmma=True, blocks_per_cluster=16)
 GPUS = {gpu.capability: gpu for gpu in (SM_80, SM_86, SM_89, SM_90)}
 
 

@@ -13,7 +13,7 @@ from tegula.cuda.matmul.choose import choose_instructions
 from tegula.cuda.matmul.operands import place_operands
 from tegula.cuda.memory import plan_shared
 from tegula.cuda.schedule.plan import schedules
-from tegula.errors import ResourceError
+from tegula.errors import CompileError, ResourceError
 from tegula.passes.cleanup import clean
 from tegula.passes.context import Context
 from tegula.passes.hoist import hoist_divisions
@@ -29,6 +29,7 @@ def lower(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
 
 def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """The kernel with every decision made, and still in tile ops."""
+    _check_cluster(kernel, gpu)
     kernel = scope_threads(kernel)
     kernel = clean(place_operands(kernel))
     kernel = choose_instructions(kernel, gpu, context)  # anchors the layouts
@@ -40,6 +41,12 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
 def finish(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """What each thread of a planned kernel does."""
     return hoist_divisions(to_threads(kernel, gpu, context))
+
+
+def _check_cluster(kernel: ir.Kernel, gpu: Gpu) -> None:
+    if kernel.cluster > gpu.blocks_per_cluster:
+        message = f"a cluster has {kernel.cluster} blocks, and on {gpu.arch} it may have {gpu.blocks_per_cluster}"
+        raise CompileError(message, kernel.loc)
 
 
 def _first_that_fits(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:

@@ -30,7 +30,9 @@ def choose_instructions(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Ker
     if not products:
         return kernel
     chained = len({product.c.buffer for product in products}) > 1
-    chooser = _Chooser(gpu, context, kernel.body, fixed_buffers(kernel.body), chained)
+    resident = (kernel.threads + -kernel.threads % WARPGROUP) * max(kernel.min_blocks, 1)
+    registers = gpu.registers_per_multiprocessor // resident // 8 * 8
+    chooser = _Chooser(gpu, context, kernel.body, fixed_buffers(kernel.body), chained, registers)
     body = chooser.block(kernel.body, Group(0, kernel.threads))
     body = ir.replace_buffers(body, {f: replace(f, layout=layout) for f, layout in chooser.layouts.items()})
     if any(isinstance(stmt, ir.Matmul) for stmt in ir.walk(body)):
@@ -57,6 +59,8 @@ class _Chooser:
     fixed: set[ir.Buffer]
     chained: bool
     """Whether results may feed other products, which is free only if each warp holds whole rows."""
+    registers: int
+    """The most that a thread can have at launch."""
     layouts: dict[ir.Buffer, FragmentLayout] = field(default_factory=dict)
     panel_units: dict[ir.Buffer, int] = field(default_factory=dict)
     """For each of wgmma's shared operands, a number of elements that its panels' width must divide."""
@@ -128,6 +132,8 @@ class _Chooser:
             return "operands that are not 16 bits wide must be contiguous along K, so store B as (N, K)"
         if product.a.buffer.dtype.is_integer and (width := product.c.shape[1] // warps[1]) > 32 and width % 16:
             return "integer products need a multiple of 16 columns"
+        if shapes.wgmma_registers(product, warps) > self.registers:
+            return f"so wide a tile needs more than the {self.registers} registers that each of these threads has"
         if not all(starts_at_multiple(side, -2, 8) for side in operands):
             return "an operand starts at a row that is not a multiple of 8"
         for buffer, unit in units:

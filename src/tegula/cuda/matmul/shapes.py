@@ -80,6 +80,12 @@ def warps_of(layout: FragmentLayout) -> tuple[int, int] | None:
     return next((warps for warps in grids if accumulator_layout(shape, warps, threads) == layout), None)
 
 
+def wgmma_registers(product: ir.Matmul, warps: tuple[int, int]) -> int:
+    """What ptxas wants a thread to have at launch for one `wgmma`, whatever `setmaxnreg` gives it later."""
+    operand = 4 if product.a.buffer.scope is ir.Scope.FRAGMENT else 0
+    return piece_width(product.c.shape[1] // warps[1]) * product.c.buffer.dtype.bits // 64 + operand + 26
+
+
 def piece_width(columns: int) -> int:
     """How many of a warpgroup's columns go to one `wgmma`."""
     return max(width for width in range(COLUMNS, WGMMA_COLUMNS + 1, COLUMNS) if columns % width == 0)

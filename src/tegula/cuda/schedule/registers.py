@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tegula import ir
+from tegula.cuda.matmul.shapes import wgmma_registers
 from tegula.targets import WARPGROUP, Gpu
 
 _SCALARS = 32
@@ -34,6 +35,12 @@ def registers_needed(body: ir.Block) -> int:
 
     live_before(body, frozenset())
     return peak + _SCALARS
+
+
+def registers_at_launch(body: ir.Block) -> int:
+    """The fewest with which ptxas compiles the products."""
+    products = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Matmul) and stmt.unit == "wgmma")
+    return max((wgmma_registers(product, product.warps) for product in products), default=0)
 
 
 @dataclass(frozen=True)

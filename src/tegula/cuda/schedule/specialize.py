@@ -12,7 +12,7 @@ from tegula.cuda.schedule.feeds import Feed
 from tegula.cuda.schedule.grid import Residency, plan_residency, reorder_blocks, sharing_band
 from tegula.cuda.schedule.multicast import PAIR, share_loads, worth_pairing
 from tegula.cuda.schedule.producer import Roles, split_roles
-from tegula.cuda.schedule.registers import Allowance, allowance, registers_needed
+from tegula.cuda.schedule.registers import Allowance, allowance, registers_at_launch, registers_needed
 from tegula.cuda.schedule.rings import lower_handovers, open_rings
 from tegula.cuda.schedule.rotate import rotate_loops
 from tegula.cuda.schedule.stores import finish_stores, rearrange_stores, stream_stores
@@ -54,6 +54,8 @@ def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
     needed = registers_needed(kernel.body)
 
     def fitting(blocks: int, fewest: int, most: int, slots: tuple[int, ...]) -> Iterator[Budget]:
+        if allowance(gpu, kernel.threads, blocks, needed).launch < registers_at_launch(kernel.body):
+            return
         for stages in range(most, fewest - 1, -1):
             for count in slots:
                 budget, staging = Budget(blocks, stages, count), count * _STAGING_PER_WARP * kernel.threads // WARP
