@@ -82,7 +82,7 @@ _PROGRAMS: dict[str, Callable[..., Program | list[Program]]] = {
     "merge": lambda p, x, _: merges.merge_program(p, _INDEX, x, None, _natural(x)),
     "merge_sort": lambda p, x, _: _merge_sort(p, x, None, segmented=False),
     "radix_sort": _radix_sort,
-    "reduce": lambda p, x, _: reductions.reduce_program(p, _INDEX, x, _sum(x)),
+    "reduce": lambda p, x, _: [reductions.parts_program(p, _INDEX, x, _sum(x)), reductions.total_program(p, _sum(x))],
     "reduce_by_key": lambda p, key, value: runs.reduce_by_key_program(p, _INDEX, key, value, _sum(value)),
     "rle_encode": lambda p, x, _: runs.reduce_by_key_program(p, _INDEX, x, None, _sum(Element("int64"))),
     "rle_non_trivial_runs": lambda p, x, _: runs.non_trivial_runs_program(p, _INDEX, x),

@@ -96,7 +96,8 @@ def _radix_sort(key_size: int, value_size: int = 0, keys_only: bool = True) -> _
     def cost(tile: int, limit: int) -> int:  # keys, values and ranks take turns beside the 64-bit offsets
         return max(tile * widest, RADIX_BINS * _COUNTER) + RADIX_BINS * 8
 
-    return replace(_by_bytes(256, 16, key_size), size=widest, cost=cost, headroom=2048)
+    # A device's preference scales with the registers of an item: one for its rank, and at least one for itself.
+    return replace(_by_bytes(256, 16, key_size), size=(4 + max(widest, 4)) // 2, cost=cost, headroom=2048)
 
 
 def _batched_topk(key_size: int) -> _Wish:

@@ -8,11 +8,13 @@ import numpy as np
 from tegula.errors import ArgumentError
 from tegula.primitives.block.merge import MergeTile, merge_path, search
 from tegula.primitives.block.tile import blocks, each
-from tegula.primitives.elements import Element, Records, Scalar, T, Value, Variable, macro
+from tegula.primitives.elements import Element, Records, Scalar, T, Value, Variable, macro, records, registers
 from tegula.primitives.formulas import Formula, Function, order
 from tegula.primitives.inputs import Array, Pairs, PolicyChoice, as_list, index_type, one_or_all, segment_offsets
 from tegula.primitives.programs import output, outputs_like, pair_parameters, parameter, program, results, scalar
 from tegula.tuning.policies import Policy
+
+_BYTES_IN_FLIGHT = 128
 
 
 class _Task(NamedTuple):
@@ -79,12 +81,18 @@ def _merge_tiles(
 
 @macro
 def _write(tile: MergeTile, out: Sequence[Records], goal: Scalar, value_at: Callable[[Scalar], Value]) -> None:
-    def put(place: Scalar) -> None:
-        out[0][goal + place] = tile.keys[place]
-        if tile.tracked:
-            out[1][goal + place] = value_at(tile.origin(place))
-
-    tile.block.each_place(tile.count, put)
+    """The C compiler will move no load above a store, so values are fetched several at a time."""
+    block = tile.block
+    block.each_place(tile.count, lambda place: out[0].__setitem__(goal + place, tile.keys[place]))
+    if tile.tracked:
+        batch = min(block.items, max(_BYTES_IN_FLIGHT // out[1].element.size, 1))
+        held = records(registers, "fetched", out[1].element, batch)
+        for first in T.serial(block.thread, tile.count, batch * block.threads):
+            for j in T.unroll(batch):
+                held[j] = value_at(tile.origin(first + j * block.threads))
+            for j in T.unroll(batch):
+                if first + j * block.threads < tile.count:
+                    out[1][goal + first + j * block.threads] = held[j]
 
 
 @program

@@ -4,10 +4,10 @@ from typing import Any
 
 from tegula.primitives.block.scan import block_scan
 from tegula.primitives.block.tile import Block, blocks, sweep, sweepers
-from tegula.primitives.elements import Columns, Element, Records, Scalar, T, Value, Variable, macro
+from tegula.primitives.elements import Element, Records, Scalar, T, Value, Variable, macro
 from tegula.primitives.formulas import Function, Operation
-from tegula.primitives.inputs import Array, PolicyChoice, operator_for, segment_offsets, take
-from tegula.primitives.programs import output, parameter, program, scratch, seed
+from tegula.primitives.inputs import Array, PolicyChoice, as_list, operator_for, segment_offsets, take
+from tegula.primitives.programs import output, parameter, program, results, seed
 from tegula.tuning.policies import Policy
 
 
@@ -27,19 +27,29 @@ def _block_total(block: Block, op: Operation, x: Records, start: Scalar, stop: S
 
 
 @program
-def reduce_program(policy: Policy, index: str, element: Element, op: Operation) -> Any:
-    n, monoid = T.dynamic("n", index), op.monoid
-    x, first, out = parameter("x", element, n), seed(op), output("out", op.result, None)
-    parts = sweepers(n, policy)
-    partial = Columns(scratch, "partial", monoid.dtypes, parts)
+def parts_program(policy: Policy, index: str, element: Element, op: Operation) -> Any:
+    """Gives each block's total, as an array for each field."""
+    n = T.dynamic("n", index)
+    x, parts = parameter("x", element, n), sweepers(n, policy)
+    fields = [output("partial", Element(dtype), parts) for dtype in op.monoid.dtypes]
     with blocks(parts, policy) as block:
         total = _block_total(block, op, x, 0, n, share=(block.index, parts), aligned=True)
         if block.thread == 0:
-            partial[block.index] = total
+            for field, value in zip(fields, total, strict=True):
+                field[block.index] = (value,)
+    return results(*fields)
+
+
+@program
+def total_program(policy: Policy, op: Operation) -> Any:
+    """Combines the blocks' totals. As a program of its own, it is prepared while the first one runs."""
+    parts, monoid = T.dynamic("parts"), op.monoid
+    fields = [parameter(f"partial_{place}", Element(dtype), parts) for place, dtype in enumerate(monoid.dtypes)]
+    first, out = seed(op), output("out", op.result, None)
     with blocks(1, policy) as block:
         own = Variable("own", monoid.dtypes, monoid.identity)
         for part in block.spread(parts):
-            own.value = monoid.combine(own.value, partial[part])
+            own.value = monoid.combine(own.value, tuple(field[part][0] for field in fields))
         total = block_scan(block, monoid, lambda item: own.value).total
         if block.thread == 0:
             out[0] = op.lower(monoid.combine(first, total))
@@ -53,7 +63,8 @@ def reduce(
     given = take("x", x)
     found, start = operator_for(op, given, initial, dtype, "" if given.length else "reducing no elements")
     chosen = given.policy("reduce", policy, type_size=given.size)
-    return reduce_program(chosen, given.index, given.element, found)(given.data, *start)
+    parts = parts_program(chosen, given.index, given.element, found)(given.data)
+    return total_program(chosen, found)(*as_list(parts), *start)
 
 
 @program

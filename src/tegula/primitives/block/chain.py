@@ -30,6 +30,8 @@ from tegula.tuning.policies import Policy
 
 EMPTY, PARTIAL, INCLUSIVE = range(3)
 """What a tile has published: nothing, its own total, or the total of everything up to its end."""
+_LINE_WORDS = 16
+"""Each tile's words start a cache line of their own. Where tiles share one, those that poll it hold up the writers."""
 
 
 @macro
@@ -61,10 +63,14 @@ def _words(monoid: Monoid) -> int:
     return sum(-(-DataType(dtype).bits // 32) for dtype in monoid.dtypes)
 
 
+def _stride(monoid: Monoid) -> int:
+    return -(-_words(monoid) // _LINE_WORDS) * _LINE_WORDS
+
+
 @contextmanager
 def chained(policy: Policy, monoid: Monoid, tiles: Scalar) -> Iterator[Chain]:
     """A kernel of so many tiles that pass on a value, after the kernel that clears their state."""
-    length = (tiles + 1) * _words(monoid)
+    length = T.cast(tiles + 1, "int64") * _stride(monoid)  # the first line counts tickets
     state = scratch("chain", "uint64", length)
     fill(state, length, 0)
     with blocks(tiles, policy) as block:
@@ -86,7 +92,7 @@ class Chain:
     """
 
     def __init__(self, block: Block, monoid: Monoid, state: Buffer, tiles: Scalar) -> None:
-        self.block, self.monoid, self._state, self._tiles, self._words = block, monoid, state, tiles, _words(monoid)
+        self.block, self.monoid, self._state, self._tiles = block, monoid, state, tiles
         self.number = take_ticket(block, lambda: state[0])
         """Of the block's tile."""
 
@@ -97,7 +103,7 @@ class Chain:
             target[0] = value
 
     def _word(self, number: Scalar, word: int) -> Scalar:
-        return self._state[(number + 1) * self._words + word]
+        return self._state[T.cast(number + 1, "int64") * _stride(self.monoid) + word]
 
     def _write(self, status: int, value: Value) -> None:
         for word, piece in enumerate(_pieces(typed(value, self.monoid.dtypes))):
@@ -106,7 +112,7 @@ class Chain:
 
     def _read(self, number: Scalar) -> Value:
         """A tile's status, and then its value."""
-        words = [T.atomic_load(self._word(number, word), memory_order="relaxed") for word in range(self._words)]
+        words = [T.atomic_load(self._word(number, word), memory_order="relaxed") for word in range(_words(self.monoid))]
         status = functools.reduce(operator.and_, (T.cast(word >> 32, "int32") for word in words))
         pieces = iter(words)
         return (status, *(_assemble(pieces, dtype) for dtype in self.monoid.dtypes))

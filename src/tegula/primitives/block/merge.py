@@ -136,5 +136,5 @@ class MergeTile:
             origins[item], origins[item + 1] = (other if swap else one), (one if swap else other)
 
     def origin(self, place: Scalar) -> Scalar:
-        """Where the key that is now at a place was loaded."""
-        return T.cast(self._origins[place], "int32")
+        """Where the key that is now at a place, or past the end the last key, was loaded."""
+        return T.cast(self._origins[self._clamped(place)], "int32")
