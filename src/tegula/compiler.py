@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Literal, TypeVar
 
 from tegula import ir
-from tegula.errors import CompileError, InternalError, Loc
+from tegula.errors import CompileError, InternalError, Loc, ResourceError
 from tegula.passes.context import Context, Guard, Options, Remark, Witness
 from tegula.targets import GPUS, SM_90, WARPGROUP, Gpu
 from tegula.toolchain import host, nvrtc
@@ -280,7 +280,10 @@ def _blaming(kernel: ir.Kernel) -> Iterator[None]:
 
 
 def _rejection(kernel: ir.Kernel, log: str) -> Exception:
-    """Only text of the user's own can make generated code wrong without a fault of Tegula's."""
+    """Only a lack of registers, or text of the user's own, gets code rejected without a fault of Tegula's."""
+    if "Insufficient registers" in log or "Register allocation failed" in log:
+        hint = "use smaller tiles or fewer threads, and no cap on registers"
+        return ResourceError(f"ptxas cannot fit {kernel.name} in the registers that its threads have", kernel.loc, hint)
     foreign = [stmt.loc for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Extern | ir.Asm)]
     if foreign or kernel.sources:
         loc = foreign[0] if len(set(foreign)) == 1 else kernel.loc

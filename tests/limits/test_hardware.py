@@ -5,24 +5,11 @@ import pytest
 
 import tegula.tilelang as tilelang
 import tegula.tilelang.language as T
-from tegula import CompileError
-from tegula.runtime import Launcher
+from tegula.errors import CompileError, ResourceError
+from tegula.runtime import Launcher, Options
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "operand", "keeps_wgmma"),
-    [
-        (64, 208, "shared", True),
-        (64, 200, "fragment", True),
-        (64, 256, "shared", True),
-        (192, 256, "shared", True),
-        (256, 192, "fragment", True),
-        (256, 200, "fragment", False),
-        (256, 256, "shared", False),
-        (512, 128, "shared", False),
-    ],
-)
-def test_a_wide_product_has_the_registers_that_ptxas_wants_at_launch(rows, columns, operand, keeps_wgmma):
+def wide_product(rows, columns, operand):
     pytest.importorskip("cuda.bindings")
 
     @T.prim_func
@@ -41,8 +28,31 @@ def test_a_wide_product_has_the_registers_that_ptxas_wants_at_launch(rows, colum
                 T.gemm(held if operand == "fragment" else left, right, total, transpose_B=True)
             T.copy(total, c)
 
-    (kernel,) = Launcher(product.program, target="cuda:sm_90").compiled()
+    return product.program
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "operand", "keeps_wgmma"),
+    [
+        (64, 208, "shared", True),
+        (64, 200, "fragment", True),
+        (64, 256, "shared", True),
+        (192, 256, "shared", True),
+        (256, 192, "fragment", True),
+        (256, 200, "fragment", False),
+        (256, 256, "shared", False),
+        (512, 128, "shared", False),
+    ],
+)
+def test_a_wide_product_has_the_registers_that_ptxas_wants_at_launch(rows, columns, operand, keeps_wgmma):
+    (kernel,) = Launcher(wide_product(rows, columns, operand), target="cuda:sm_90").compiled()
     assert (f"wgmma.mma_async.sync.aligned.m64n{columns}" in kernel.ptx) == keeps_wgmma
+
+
+def test_what_ptxas_cannot_fit_is_the_users_to_shrink():
+    launcher = Launcher(wide_product(64, 256, "shared"), Options(producer=False, max_registers=64), "cuda:sm_90")
+    with pytest.raises(ResourceError, match=r"test_hardware.py:\d+: ptxas cannot fit"):
+        launcher.compiled()
 
 
 @pytest.mark.parametrize(("where", "most"), [("emulator:sm_90", 16), ("emulator:sm_80", 1)])
