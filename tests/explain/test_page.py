@@ -11,6 +11,7 @@ from tegula.explain.layouts import owners
 from tegula.layout import Digit, FragmentLayout
 
 HOSTILE = '</script><img src=x onerror=alert(1)> & "so on"'
+BROWSER = shutil.which("chromium-headless-shell") or shutil.which("chromium")
 
 
 class Page(HTMLParser):
@@ -84,12 +85,12 @@ def test_copies_and_padding_hide_no_owner():
     assert [grid.tolist() for grid in owners(layout)] == [[[0, 0, 2, 2, 4]], [[0, 1, 0, 1, 0]]]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+@pytest.mark.skipif(not BROWSER, reason="no Chromium")
 def test_in_a_browser_the_address_picks_a_pane_and_a_line(markup, page, tmp_path):
     (file := tmp_path / "page.html").write_text(markup, encoding="utf-8")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-    command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
+    command = [BROWSER, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
     address = f"{file.as_uri()}#0/ptx/{page.key_of('T.gemm')}"
     shown = Page(subprocess.run([*command, address], capture_output=True, text=True, timeout=120).stdout)
     assert [e["data-name"] for e in shown.elements if "data-name" in e and "hidden" not in e] == ["ptx"]

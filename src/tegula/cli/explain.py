@@ -18,6 +18,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tegula import dropin
+from tegula.cli.program import add_program, named_program
 from tegula.errors import TegulaError
 from tegula.explain import Report, standin
 from tegula.explain.wording import counted
@@ -36,8 +37,7 @@ class _Enough(BaseException):
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "tegula explain [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
     _add_options(parser)
-    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+    add_program(parser)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +54,6 @@ def execute(arguments: argparse.Namespace) -> int:
         report = Report(arguments.target)
     except ValueError as error:
         arguments.refuse(str(error))
-    if not program:
-        arguments.refuse("name a script, or a module after -m")
-    if not arguments.module and not os.path.isfile(program[0]):
-        arguments.refuse(f"there is no script {program[0]!r}; a module goes after -m")
     if arguments.first is not None and arguments.first < 1:
         arguments.refuse("--first takes at least 1")
     page = Path(arguments.html).absolute() if arguments.html else None
@@ -91,7 +87,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _take_options(arguments: argparse.Namespace) -> list[str]:
     """Move the options that follow the script into `arguments`, and give the script with its own."""
-    words: list[str] = arguments.program[arguments.program[:1] == ["--"] :]
+    words = named_program(arguments)
     cut = words.index("--") if "--" in words else len(words)
     parser = argparse.ArgumentParser(prog="tegula explain", add_help=False, allow_abbrev=False)
     _add_options(parser)

@@ -10,6 +10,7 @@ import os
 import sys
 
 from tegula import dropin
+from tegula.cli.program import add_program, named_program
 from tegula.errors import ToolchainError
 from tegula.targets import GPUS
 
@@ -25,20 +26,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="auto, cuda, cpu or emulator; cuda:sm_80 and emulator:sm_80 choose an architecture (default: %(default)s)",
     )
     parser.add_argument("--triton", choices=["1", "3"], help="the version of Triton's language (default: 3)")
-    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+    add_program(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    if not program:
-        arguments.refuse("name a script, or a module after -m")
     if arguments.target not in TARGETS:
         arguments.refuse(f"the target {arguments.target!r} is not one of {', '.join(TARGETS)}")
-    if not arguments.module and not os.path.exists(program[0]):
-        arguments.refuse(f"there is no script {program[0]!r}; a module goes after -m")
-
-    target = _settle(arguments.target)
+    program, target = named_program(arguments), _settle(arguments.target)
     environment = dropin.environment(os.environ) | {"TEGULA_TARGET": target}
     if arguments.triton:
         environment["TEGULA_TRITON"] = arguments.triton

@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 
+from tegula.cli.program import add_program
 from tegula.errors import TegulaError
 from tegula.toolchain import store
 from tegula.tuning import records, tuner
@@ -25,8 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--import", dest="imports", metavar="FILE", action="append", help="take results in first")
     parser.add_argument("--export", metavar="FILE", help="write all stored results here at the end")
-    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+    add_program(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
