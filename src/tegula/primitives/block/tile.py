@@ -118,6 +118,14 @@ class Tile:
                 if self.holds(item):
                     action(item)
 
+    def each_element(self, source: Records, action: Callable[[Value], None]) -> None:
+        """Call `action(element)` for the thread's share of an array. A GPU's thread first issues all its loads."""
+        if self.block.is_lone:
+            self.block.each_place(self.count, lambda place: action(source[self.start + place]))
+        else:
+            held = self.load(source)
+            self.each_item(lambda item: action(held[item]))
+
     @macro
     def load(self, source: Records) -> Records:
         """The thread's items of an array. Those past the end are zero."""
@@ -183,9 +191,11 @@ def sweep(
     aligned: bool = False,
     after_tile: Callable[[], None] = lambda: None,
 ) -> None:
-    """Call `action(element)`, in no order, on a stretch of an array: with `share` (i, n), on every nth tile from i."""
+    """Call `action(element)`, in no order, on a stretch of an array: with `share` (i, n), on every nth tile from i.
+
+    If `aligned`, the stretch is expected to start where wide loads may.
+    """
     for number in T.serial(share[0], T.ceildiv(stop - start, block.size), share[1]):
         tile = Tile(block, start + number * block.size, stop, source.element if aligned else None)
-        held = tile.load(source)
-        tile.each_item(lambda item: action(held[item]))  # noqa: B023
+        tile.each_element(source, action)
         after_tile()
