@@ -8,6 +8,7 @@ import torch
 import tegula.triton as triton
 import tegula.triton.language as tl
 from tegula.triton.tools import ragged_tma
+from tegula.triton.tools.compile_only import kernel_source
 from tegula.triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -167,3 +168,28 @@ def test_ragged_descriptors_keep_to_one_sequence(device):
     kernel[(1,)](*(ragged_tma.create_ragged_descriptor(t, [8, 16]) for t in (x, y)), out, 5, 4)
     assert torch.equal(out[:3], x[6:9].float()) and not out[3:].any()
     assert torch.equal(y[6:9], out[:3] + 1) and not y[:6].any() and not y[9:].any()
+
+
+@triton.jit
+def gram(x, out, n, ROWS: tl.constexpr):
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, 64)
+    total = tl.zeros([64, 64], tl.float32)
+    for start in range(0, n, ROWS):
+        for part in tl.static_range(4):
+            block = tl.load(x + (start + rows) * 256 + part * 64 + columns, mask=start + rows < n)
+            block = tl.where(start + rows < n, block, 0)
+            total += tl.dot(block.T, block)
+    tl.store(out + columns[:, None] * 64 + columns, total)
+
+
+@pytest.mark.targets("emulator:sm_80", "cuda:sm_80")
+def test_the_operands_of_a_peeled_loop_take_turns_in_shared_memory(device):
+    x, out = whole(device, 150, 4, 64), torch.zeros(64, 64, device=device)
+    kernel = gram[(1,)](x, out, 150, 64, num_stages=1)
+    assert torch.equal(out.cpu(), x.cpu().float().view(-1, 64).T @ x.cpu().float().view(-1, 64))
+    assert kernel.metadata.shared <= (4 * 2 + 1) * x[:64, 0].nbytes  # two slots for each load, and one operand
+
+
+def test_products_run_one_at_a_time_where_their_operands_do_not_fit_together():
+    source = kernel_source(gram, "*fp16, *fp32, i32, 512", "cuda:sm_90a", num_stages=1)
+    assert source.count("wgmma_wait") > 4

@@ -59,6 +59,21 @@ class _Life:
             found[use.group] = min(known[0], start), max(known[1], end)
         return found
 
+    @cached_property
+    def stretches(self) -> list[tuple[int, int]]:
+        """For a buffer of one group: from each filling to each use of it. Peeling makes buffers with several."""
+        found = []
+        fillings: dict[_Nest, int] = {}
+        for use in self.uses:
+            if use.overwrites:
+                fillings[use.around[-1]] = use.time
+            depth = max((n + 1 for n, nest in enumerate(use.around) if nest in fillings), default=0)
+            if not depth:
+                return list(self.spans.values())
+            end = next((nest.end for nest in use.around[depth:] if nest.is_loop), use.time)
+            found.append((fillings[use.around[depth - 1]], end))
+        return found
+
 
 def plan_shared(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """Give each shared buffer its offset. Raises `ResourceError` if they do not fit."""
@@ -110,7 +125,7 @@ class _Survey:
                 if buffer.scope is not ir.Scope.SHARED:
                     continue
                 life = self.lives[buffer.root]
-                fresh = not life.uses and isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer.root)
+                fresh = isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer.root)
                 life.uses.append(_Use(time, group, around, fresh))
                 life.alignment = max(life.alignment, _alignment(buffer, inner) if buffer is not barriers else 0)
                 life.is_private |= _pins(inner, buffer.root) or (hand_scheduled and self.divergence.splits(stmt))
@@ -140,6 +155,14 @@ def _is_over_before(early: ir.Buffer, late: ir.Buffer, lives: dict[ir.Buffer, _L
     return all(g.overlaps(h) and before.spans[g][1] < after.spans[h][0] for g, h in pairs)
 
 
+def _take_turns(a: ir.Buffer, b: ir.Buffer, lives: dict[ir.Buffer, _Life]) -> bool:
+    """Whether one group uses both buffers, and never needs the contents of both."""
+    first, second = lives[a], lives[b]
+    if first.is_private or second.is_private or a.managed or b.managed or len(first.spans | second.spans) > 1:
+        return False
+    return all(x[1] < y[0] or y[1] < x[0] for x in first.stretches for y in second.stretches)
+
+
 def _packed(lives: dict[ir.Buffer, _Life], spaced: bool) -> dict[ir.Buffer, int]:
     """First fit, from the most demanding buffer down."""
     small = {b: turn for turn, b in enumerate(b for b in lives if spaced and b.nbytes <= _SMALL_BYTES)}
@@ -147,7 +170,7 @@ def _packed(lives: dict[ir.Buffer, _Life], spaced: bool) -> dict[ir.Buffer, int]
     def clashes(a: ir.Buffer, b: ir.Buffer) -> bool:
         if a in small and b in small and abs(small[a] - small[b]) < _SMALL_TURNS:
             return True
-        return not (_is_over_before(a, b, lives) or _is_over_before(b, a, lives))
+        return not (_is_over_before(a, b, lives) or _is_over_before(b, a, lives) or _take_turns(a, b, lives))
 
     offsets: dict[ir.Buffer, int] = {}
     tenants: dict[tuple[int, int], list[ir.Buffer]] = defaultdict(list)

@@ -12,7 +12,7 @@ from tegula.cuda.schedule.grid import reorder_blocks
 from tegula.cuda.schedule.prefetch import Prefetch, find_prefetches, prefetch_loops
 from tegula.cuda.schedule.specialize import budgets, specialize
 from tegula.cuda.schedule.stores import rearrange_stores
-from tegula.cuda.schedule.waits import place_waits
+from tegula.cuda.schedule.waits import place_waits, wait_as_written
 from tegula.passes.context import Context
 from tegula.passes.peel import peel_masks
 from tegula.targets import WARP, WARPGROUP, Gpu
@@ -37,6 +37,7 @@ def schedules(kernel: ir.Kernel, gpu: Gpu, context: Context) -> Iterator[tuple[C
     for stages in (*range(deepest, 1, -1), 0):
         for rearrange in (True, False):
             yield partial(_in_one_role, kernel, prefetches if stages else [], stages, rearrange, context), gpu
+    yield lambda: replace(kernel, body=wait_as_written(kernel.body)), gpu  # a running product holds its operands
 
 
 def _in_one_role(

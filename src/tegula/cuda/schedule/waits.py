@@ -30,14 +30,14 @@ def is_opaque(stmt: ir.Stmt) -> bool:
 
 def place_waits(body: ir.Block) -> ir.Block:
     running = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Matmul) and stmt.asynchronous]
-    return _wait_as_written(body) if running or holds(body, ir.MatmulWait) else _drained(body)
+    return wait_as_written(body) if running or holds(body, ir.MatmulWait) else _drained(body)
 
 
 def _operands(products: list[ir.Matmul]) -> tuple[ir.Buffer, ...]:
     return tuple(dict.fromkeys(side.buffer for product in products for side in (product.c, product.a, product.b)))
 
 
-def _wait_as_written(body: ir.Block) -> ir.Block:
+def wait_as_written(body: ir.Block) -> ir.Block:
     """The user counts products and waits, so each plain product is waited for at once."""
     own = [stmt for stmt in body if not isinstance(stmt, ir.Threads)]
     issued = [stmt for stmt in ir.walk(own) if isinstance(stmt, ir.Matmul) and stmt.asynchronous]
