@@ -28,7 +28,11 @@ class Transfer {
     bytes = map_.element_bytes;
     for (u32 axis = 0; axis < map_.rank; ++axis) bytes *= map_.box[axis];
     offset_ = shared_offset(resolve(shared, bytes, 128, store ? "stores from" : "loads into"));
-    tensor_ = tensor_around(map_.address);
+    // A map may start before its tensor, where every copy has a corner that makes up for that.
+    u64 start = map_.address + i64(std::max(corner[0], 0)) * map_.element_bytes;
+    for (u32 axis = 1; axis < map_.rank; ++axis) start += std::max(corner[axis], 0) * map_.strides[axis];
+    tensor_ = tensor_around(start);
+    if (!tensor_.name) tensor_ = tensor_around(map_.address);
   }
 
   u32 bytes;
