@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 MISSING: Any = object()
 
 
@@ -39,6 +41,8 @@ class Dependencies:
         value = function.__globals__.get(name, MISSING)
         if value is not MISSING:
             self._note("{owner}[{name!r}] is {value}", function.__globals__, name, value)
+        else:
+            self._note("{name!r} not in {owner}", function.__globals__, name, value)
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
@@ -74,6 +78,8 @@ class Dependencies:
         self._tests[test, id(owner), name] = owner, value
         if isinstance(value, list | dict | set):
             self._tests["{owner} == {value}", id(value), ""] = value, _contents(value)
+        elif isinstance(value, np.ndarray):
+            self._tests["{owner}.tobytes() == {value}", id(value), ""] = value, value.tobytes()
 
     def test(self, namespace: dict[str, Any]) -> str:
         """A Python expression that is true while nothing has changed. What it names is added to `namespace`."""

@@ -224,6 +224,8 @@ class Evaluator:
         if function is constexpr:
             return constexpr(*args, **kwargs).value
         self.trace.dependencies.follow(function)
+        if function is getattr and self.trace.dependencies.may_change(args[0]) and hasattr(*args[:2]):
+            return plain(self.trace.dependencies.attribute(*args[:2]))
         return plain(function(*args, **kwargs))
 
 
