@@ -150,3 +150,19 @@ def test_a_loop_with_a_product_is_pipelined_and_a_transpose_is_no_copy():
     body = kernel.trial(torch.zeros(1), 2, grid=(1,), num_stages=5).launcher.program.kernels[0].body
     (loop,), (matmul,) = ([stmt for stmt in ir.walk(body) if isinstance(stmt, kind)] for kind in (ir.For, ir.Matmul))
     assert (loop.stages, matmul.b) == (5, matmul.a.transposed())
+
+
+def test_a_sum_of_broadcast_products_is_a_matrix_product(device):
+    def results(a, b):
+        return tl.sum(a[:, :, None] * b[None], 1), tl.sum(b.T[None] * a[:, None], -1, keep_dims=True)
+
+    def twin(a, b):
+        return (tl.sum(a[:, :, None] * (b[None] + a[:, :, None]), 1),)
+
+    a, b = whole(16, 32), whole(32, 24, seed=1)
+    check(results, [a, b], [a @ b, (a @ b)[..., None]], device)
+    check(twin, [a, b], [a @ b + (a * a).sum(1, keepdim=True)], device)
+    for function, count in ((results, 2), (twin, 0)):
+        inputs, outputs = (a.to(device), b.to(device)), (torch.zeros(1, device=device),) * (count or 1)
+        kernel = apply.warmup(inputs, outputs, triton.jit(function), [(16, 32), (32, 24)], grid=(1,))
+        assert sum(isinstance(stmt, ir.Matmul) for stmt in ir.walk(kernel.program.kernels[0].body)) == count

@@ -12,7 +12,7 @@ from tegula.triton.frontend import tile, types
 from tegula.triton.frontend.arithmetic import convert, truth
 from tegula.triton.frontend.tile import from_expr, method, tensor, to_tensor
 from tegula.triton.frontend.trace import current
-from tegula.triton.language import basics, shapes
+from tegula.triton.language import basics, products, shapes
 
 __all__ = [
     "argmax", "argmin", "associative_scan", "cumprod", "cumsum", "histogram", "max", "min", "reduce", "reduce_or",
@@ -20,6 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 Combine = Callable[..., Any]
+_SHORTEST_SIDE = 16
 
 
 def _operands(input: Any) -> list[tensor]:
@@ -97,9 +98,33 @@ def _accumulated(value: Any, dtype: types.dtype | None, gather: Callable[[tensor
     return convert(total & 1 if value.dtype.is_bool() else total, value.dtype)
 
 
+def _as_product(terms: tensor, axis: int) -> tensor | None:
+    """`tl.sum(a[:, :, None] * b[None], 1)` as a matrix product, which never holds all the terms at once."""
+    trace, expr = current(), terms.expr
+    is_large = len(terms.shape) == 3 and all(extent >= _SHORTEST_SIDE for extent in terms.shape)
+    if not (is_large and terms.dtype.is_fp32() and isinstance(expr, ir.Apply) and expr.op == "mul"):
+        return None
+    inner = tile.static_axis(axis, 3)
+    rows, columns = (outer for outer in range(3) if outer != inner)
+
+    def matrix(factor: ir.Expr, *axes: int) -> tensor:
+        def element(coords: Sequence[ir.Expr]) -> ir.Expr:
+            return terms.like(factor).at([coords[axes.index(n)] if n in axes else ir.ZERO for n in range(3)])
+
+        return tile.formula(terms, [terms.shape[n] for n in axes], element)
+
+    coords = trace.coordinates(terms.shape)
+    for a, b in (expr.args, expr.args[::-1]):
+        if coords[columns] not in a.vars and coords[rows] not in b.vars:
+            return products.dot(matrix(a, rows, inner), matrix(b, inner, columns), input_precision="ieee")
+    return None
+
+
 @method
 def sum(input: tensor, axis: int | None = None, keep_dims: bool = False, dtype: types.dtype | None = None) -> tensor:
     """The sum along an axis, or of everything."""
+    if dtype is None and axis is not None and (product := _as_product(to_tensor(input), axis)) is not None:
+        return shapes.expand_dims(product, axis) if keep_dims else product
     return _accumulated(input, dtype, lambda value: _reduced([value], axis, operator.add, keep_dims, [0])[0])
 
 
