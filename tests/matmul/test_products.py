@@ -126,3 +126,9 @@ def test_a_16_bit_result_is_already_laid_out_as_an_operand():
     assert shapes.accumulator_layout((128, 96), (8, 1), 256) == shapes.operand_layout(
         (128, 96), ir.FLOAT16, (8, 1), 256
     )
+
+
+@pytest.mark.parametrize(("tile", "threads"), [((128, 128, 16), 8), ((512, 256, 16), 128)])
+def test_a_tile_far_too_large_for_the_registers_is_kept_in_memory(device, target, tile, threads):
+    source = check(device, (144, 80, 32), tile, threads=threads)
+    assert target == "cpu" or ("#pragma unroll 1" in source and "wgmma" not in source)

@@ -10,6 +10,7 @@ from tegula.cuda.frame import Frame
 from tegula.cuda.groups import Divergence, Group, side_by_side
 from tegula.cuda.lowering.loops import lower_parallel, lower_vectorized
 from tegula.cuda.lowering.places import flatten_buffers
+from tegula.cuda.lowering.rolling import roll_oversized
 from tegula.cuda.lowering.sync import BarrierIds, init_barriers, synchronize
 from tegula.cuda.matmul import lower_matmul, lower_wait
 from tegula.cuda.schedule.bulk import lower_bulk_copy
@@ -28,7 +29,7 @@ def to_threads(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     frame = Frame(b, gpu, context, Divergence(kernel), Group(0, kernel.threads), thread, warp, [*kernel.tensor_maps])
     lowering = _Lowering(kernel, warp)
     lowering.block(frame, kernel.body, Facts.of(kernel))
-    body = flatten_buffers(b.finish(), frame, lowering.thread_numbers)
+    body = roll_oversized(flatten_buffers(b.finish(), frame, lowering.thread_numbers), context)
     lowered = clean(guard_bounds(replace(kernel, body=body), context))
     if warp in ir.free_vars(lowered.body):
         # A shuffle tells the C compiler that all lanes agree, so that it may use the warp's uniform registers.
