@@ -2,6 +2,7 @@
 
 import math
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,3 +71,9 @@ def test_knobs_are_environment_variables(monkeypatch):
             triton.jit(checked)[(1,)](torch.zeros(1))
         assert "TRITON_DEBUG" not in os.environ
         triton.jit(checked)[(1,)](torch.zeros(1))
+
+
+def test_an_argument_needs_only_an_address_and_a_dtype(device):
+    x = torch.zeros(2, device=device)
+    increment[(1,)](SimpleNamespace(data_ptr=x[1:].data_ptr, dtype=x.dtype), 3)
+    assert x.tolist() == [0, 3]

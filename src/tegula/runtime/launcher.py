@@ -137,6 +137,8 @@ class Launcher:
             array = adapt(value)
         except BufferError as error:
             raise refusal(self.program, param, f"cannot be used: {error}") from None
+        if array is None and is_bare(param) and hasattr(value, "data_ptr"):
+            return Pointer(value.data_ptr())
         if array is None:
             found = "None" if value is None else f"a {type(value).__name__}"
             raise refusal(self.program, param, f"must be a tensor of {param.dtype}, but is {found}")
