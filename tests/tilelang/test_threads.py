@@ -221,3 +221,42 @@ def test_a_kernel_given_as_cuda_source(device, tmp_path):
         traced(entry="main")
     with pytest.raises(ValueError, match="needs a block of one dimension"):
         traced(threads=(8, 4))
+
+
+def test_older_and_rarer_spellings(device):
+    @T.macro
+    def flip(own: T.LocalBuffer, into: T.FragmentBuffer, thread):
+        own[0] = T.bitwise_xor(T.bitwise_or(own[0], 8), T.bitwise_and(thread, 3))
+        into[0] = T.shfl_down(own[0], 1)
+
+    @tilelang.jit
+    def kernel(x: T.Tensor((32,), T.int32), out: T.Tensor((32,), T.int32)):
+        with T.Kernel(1, threads=32):
+            thread, own, next_one = T.get_thread_binding(), T.alloc_local(1, T.int32), T.alloc_fragment(1, T.int32)
+            own[0] = x[thread]
+            flip(own, next_one, thread)
+            if thread == 31:
+                T.thread_return()
+            with T.If(T.And(thread > 3, thread < 20)):
+                with T.Then():
+                    out[thread] = next_one[0]
+                with T.Else():
+                    out[thread] = T.max_value(T.int16)
+
+    x = whole(32, device=device, dtype=torch.int32)
+    out, flipped = torch.zeros_like(x), [(value | 8) ^ (t & 3) for t, value in enumerate(x.tolist())]
+    kernel(x, out)
+    assert out.tolist() == [*(flipped[t + 1] if 3 < t < 20 else 32767 for t in range(31)), 0]
+
+
+def test_four_neighbours_are_added_by_one_instruction(device):
+    @T.prim_func
+    def kernel(x: T.Tensor((128,), T.float32), out: T.Tensor((8,), T.float32)):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            T.atomic_addx4(out[thread % 2 * 4], x[thread * 4])
+
+    x, out = whole(128, device=device, dtype=torch.float32), torch.zeros(8, device=device)
+    tilelang.compile(kernel)(x, out)
+    assert out.tolist() == x.view(16, 8).sum(0).tolist()
+    assert "tg_reduce_add_f32_x4" in tilelang.lower(kernel, "cuda -arch=sm_90").kernel_source

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, cast, get_args
 
 from tegula import ir
-from tegula.tilelang.frontend import tiles
+from tegula.tilelang.frontend import loops, tiles
 from tegula.tilelang.frontend.buffers import neighbours, region_of
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.parameters import launch_vars
@@ -89,6 +89,12 @@ atomic_and, atomic_or, atomic_xor = _update("and"), _update("or"), _update("xor"
 
 
 def _add_several(count: int, dst: Any, value: Any, return_prev: bool) -> Any:
+    if not return_prev and not isinstance(value, Vector):  # a loop, which the back end can make one instruction
+        source, target = (region_of(operand, "this operand").fixed() for operand in (value, dst))
+        with loops.nested([ir.Const(count)], vectorize=True) as step:
+            into, lane = (r.buffer.element(r.indices([len(r.starts) - 1], step)) for r in (target, source))
+            _element("add", into, [lane], None, False)
+        return None
     values = lanes_of(value, count) if isinstance(value, Vector) else neighbours(value, count)
     pairs = zip(neighbours(dst, count), values, strict=True)
     previous = [_element("add", target, [lane], None, return_prev) for target, lane in pairs]

@@ -1,4 +1,4 @@
-"""Random numbers from Philox4x32-10, with one stream for each thread, laid out as cuRAND lays out its own."""
+"""Random numbers from Philox4x32-10, with one stream of bits for each thread, laid out as in cuRAND."""
 
 from __future__ import annotations
 
