@@ -99,6 +99,11 @@ def test_a_chain_with_a_constant_trip_count(device, trips, persist):
     assert "rotated" in check_chain(device, trips, fixed=True, persist=persist)
 
 
+@pytest.mark.parametrize("persist", [False, True])
+def test_a_resident_block_loads_its_next_tile_into_a_spare_slot(device, persist):
+    assert ("ring of 2 slots" in check_chain(device, 3, persist=persist)) == persist
+
+
 def test_a_first_product_that_needs_the_last_is_not_rotated(device):
     choices = check_chain(device, 3, feedback=True)
     assert "producer" in choices

@@ -233,7 +233,8 @@ def _reduce(work: _Work, stmt: ir.Reduce) -> None:
 def _fold(work: _Work, read: Reader, point: Point, places: Sequence[_Place], unroll: bool) -> list[ir.Address]:
     """Combine the values at all settings of some digits, and say where the total is."""
     b, count = work.b, prod(place.extent for place in places)
-    chains = gcd(count, _CHAINS) if count >= 2 * _CHAINS else 1
+    lone = all(place.weight for place in point)  # several totals are chains already, and more made ptxas do worse
+    chains = gcd(count, _CHAINS) if lone and count >= 2 * _CHAINS else 1
     scratch = work.scratch(chains)
 
     def chain(number: ir.Expr | int) -> list[ir.Address]:

@@ -106,8 +106,7 @@ def _as_feed(copy: ir.Stmt, kernel: ir.Kernel, order: Order, context: Context) -
 
     loops = order.loops(copy)
     loop = loops[-1] if loops and isinstance(loops[-1], ir.For) and is_pipelined(loops[-1]) else None
-    slot = ir.index_var("slot", 2 if loop else 1)
-    slotted = with_slots(buffer, slot.range.high + 1).at(slot, *copy.target.corner.args)
+    slotted = with_slots(buffer, 2).at(ir.index_var("slot", 2), *copy.target.corner.args)
     describe(copy.source, ir.Region(slotted, copy.target.shape, tuple(a + 1 for a in copy.target.axes)), context)
     needs = _dependencies(copy, kernel.thread, order)
     if not all(order.may_read_early(stmt, context) for stmt in order.around if stmt in needs):

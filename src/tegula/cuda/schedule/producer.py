@@ -30,16 +30,16 @@ class _Channel:
         return {feed.copy.target.buffer: slots for feed, slots in zip(self.feeds, self.ring.slots, strict=True)}
 
 
-def split_roles(body: ir.Block, feeds: list[Feed], stages: int, blocks: int) -> Roles:
-    """Rings in pipelined loops get `stages` slots, and are common to `blocks` blocks. The others get one slot."""
+def split_roles(body: ir.Block, feeds: list[Feed], stages: int, outer_slots: int, blocks: int) -> Roles:
+    """Rings in pipelined loops get `stages` slots, and are common to `blocks` blocks. The others get `outer_slots`."""
     together: dict[tuple[ir.Stmt, ir.Stmt], list[Feed]] = defaultdict(list)
     for feed in feeds:
         together[feed.first, feed.last].append(feed)
     channels = []
     for members in together.values():
         buffers = [feed.copy.target.buffer for feed in members]
-        slots, by_wgmma = stages if members[0].loop else 1, all(feed.tensor_cores_only for feed in members)
-        ring = make_ring(buffers, slots, by_wgmma, blocks if slots > 1 else 1)
+        slots, by_wgmma = stages if members[0].loop else outer_slots, all(feed.tensor_cores_only for feed in members)
+        ring = make_ring(buffers, slots, by_wgmma, blocks if members[0].loop and slots > 1 else 1)
         channels.append(_Channel(members, ring, ir.index_var(f"{ring.name}_slot", ring.stages)))
 
     producer = _producer(body, frozenset().union(*(feed.needs for feed in feeds)), channels)

@@ -39,6 +39,8 @@ class Budget:
     stages: int
     staging_slots: int
     """For each warp's stores. With none, results are stored as the program says."""
+    outer_slots: int = 1
+    """For what is loaded once for a tile. With two, the next tile's load need not wait for this tile's end."""
 
     def share_of(self, gpu: Gpu) -> Gpu:
         """The device as one block may use it."""
@@ -59,7 +61,10 @@ def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
         for stages in range(most, fewest - 1, -1):
             for count in slots:
                 budget, staging = Budget(blocks, stages, count), count * _STAGING_PER_WARP * kernel.threads // WARP
-                if once + stages * per_stage + staging < budget.share_of(gpu).shared_per_block:
+                spare = budget.share_of(gpu).shared_per_block - (once + stages * per_stage + staging)
+                if 0 < once < spare and stages >= _USUAL_STAGES and count == 2:
+                    yield replace(budget, outer_slots=2)
+                if spare > 0:
                     yield budget
 
     # A second block fills the gaps of the first. A lone warpgroup leaves the most gaps.
@@ -80,10 +85,12 @@ def specialize(kernel: ir.Kernel, feeds: list[Feed], budget: Budget, gpu: Gpu, c
     kernel = replace(kernel, band=sharing_band(kernel, loads))
     residency = plan_residency(kernel, budget.blocks, context) if context.options.persist else None
     paired = residency is not None and budget.blocks == 1 and worth_pairing(kernel, feeds, residency, context)
-    roles = split_roles(kernel.body, feeds, budget.stages, PAIR if paired else 1)
+    outer_slots = budget.outer_slots if residency else 1
+    roles = split_roles(kernel.body, feeds, budget.stages, outer_slots, PAIR if paired else 1)
     for feed in feeds:
-        slots = f", into a ring of {budget.stages} slots" if feed.loop else ""
-        context.remark(f"loaded by TMA from a producer warp{slots}", feed.copy.loc)
+        slots = budget.stages if feed.loop else outer_slots
+        ring = f", into a ring of {slots} slots" if feed.loop or slots > 1 else ""
+        context.remark(f"loaded by TMA from a producer warp{ring}", feed.copy.loc)
 
     consumer, registers = _consumer(kernel, roles.consumer, budget, gpu, context)
     producer = roles.producer
