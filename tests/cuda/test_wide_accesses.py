@@ -40,6 +40,19 @@ def test_ragged_and_misaligned_tensors_are_right(size, start, device):
     assert y[size - 8 :].tolist() == [0] * 8 + [7] * 8
 
 
+@pytest.mark.parametrize(("dtype", "other"), [(torch.bfloat16, -torch.inf), (torch.int8, -3), (torch.float16, 1.5)])
+def test_a_masked_load_of_narrow_elements_fills_whole_words(device, dtype, other):
+    @triton.jit
+    def kernel(x, y, n, OTHER: tl.constexpr):
+        at = tl.arange(0, 2048)
+        tl.store(y + at, tl.load(x + at, mask=at < n, other=OTHER))
+
+    x, y = (torch.arange(2048, device=device) % 100).to(dtype), torch.zeros(2048, dtype=dtype, device=device)
+    compiled = kernel[(1,)](x, y, 1040, other)
+    assert torch.equal(y[:1040], x[:1040]) and y[1040:].eq(other).all()
+    assert "ld.global.v4" in compiled.asm["ptx"] and "prmt" not in compiled.asm["ptx"]
+
+
 def test_a_transposition_is_wide_on_both_sides(lower, device):
     @T.prim_func
     def kernel(x: T.Tensor((64, 128), "float32"), y: T.Tensor((128, 64), "float32")):

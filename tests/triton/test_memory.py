@@ -140,7 +140,8 @@ def test_pointer_casts_bools_and_reinterpreted_tensors(device):
 
     words = torch.tensor([-1, 0x04030201, 0x00060005, -2], dtype=torch.int32, device=device)
     flags, out = torch.tensor([True, False, False, True], device=device), torch.zeros(12, device=device).long()
-    kernel[(1,)](words, triton.reinterpret(words, tl.uint32), flags, out, 2)
+    compiled = kernel[(1,)](words, triton.reinterpret(words, tl.uint32), flags, out, 2)
+    assert "trap" not in compiled.asm.get("ptx", "")
     assert out.tolist() == [1, 2, 3, 4, 0x0403, 5, 6, -5, 2**32 - 1, 0, 0, 2**32 - 2]
     assert flags.tolist() == [False, False, False, True]
 

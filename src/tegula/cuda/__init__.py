@@ -16,7 +16,7 @@ from tegula.cuda.schedule.plan import schedules
 from tegula.errors import CompileError, ResourceError
 from tegula.passes.cleanup import clean
 from tegula.passes.context import Context
-from tegula.passes.hoist import hoist_divisions
+from tegula.passes.hoist import hoist_invariants
 from tegula.targets import Gpu
 
 __all__ = ["finish", "lower", "plan"]
@@ -40,7 +40,7 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
 
 def finish(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """What each thread of a planned kernel does."""
-    return hoist_divisions(to_threads(kernel, gpu, context))
+    return hoist_invariants(to_threads(kernel, gpu, context))
 
 
 def _check_cluster(kernel: ir.Kernel, gpu: Gpu) -> None:

@@ -104,6 +104,8 @@ def _emit(step: Step) -> None:
     b.loc = stmt.loc
     if step.fill is not None:
         assert isinstance(stmt, ir.Store)
+        if isinstance(wide, Wide) and isinstance(step.fill, ir.Const) and _load_words(nest, wide, stmt, step.fill):
+            return
         nest.emit([replace(stmt, value=step.fill)])
     if wide is None:
         nest.emit(step.body, step.guard)
@@ -124,6 +126,24 @@ def _emit(step: Step) -> None:
             starts.emit([_instruction(wide, stmt)], run.guard)
         with b.else_():
             nest.emit(step.body, step.guard)
+
+
+def _load_words(nest: Nest, wide: Wide, stmt: ir.Store, fill: ir.Const) -> bool:
+    """Choose between narrow elements and their fill by the word. Else each is unpacked for that, and packed again."""
+    run, bits = wide.run, fill.dtype.bits
+    count = run.width * bits // 32
+    if bits not in (8, 16) or fill.dtype is ir.BOOL or not count or run.provided is not ir.TRUE:
+        return False
+    pattern = ir.cast(ir.bitcast(fill, ir.integer_type(bits, signed=False)), ir.UINT32) * (0xFFFFFFFF // (2**bits - 1))
+    load, words = _instruction(wide, stmt), nest.frame.b.allocate("words", ir.UINT32, (count,))
+    body = (
+        *(ir.Store(words.at(word), pattern) for word in range(count)),
+        ir.If(run.guard, (replace(load, args=(words.at(0), load.args[1])),)),
+        ir.Call("pin", (words.at(0),), (count,)),
+        ir.Call("move", (stmt.target, words.at(0)), (4 * count,)),
+    )
+    nest.in_steps_of(run.var, run.width).emit(body)
+    return True
 
 
 def _instruction(wide: Wide, stmt: ir.Store | ir.Atomic) -> ir.Call:
