@@ -194,10 +194,13 @@ class _Pipelines(_Generator):
     def __init__(self, language, rng):
         super().__init__(language, rng)
         self.has_dots, self.tile = True, (self.pick(64, 64, 128), self.pick(32, 64, 64, 64, 96, 128))
+        self.for_multicast = rng.random() < 0.03
+        """Which needs many large tiles, and a loop of one product that is as long in each."""
+        self.tile = (128, 128) if self.for_multicast else self.tile
 
     def program(self):
         rng, pick, (height, width) = self.rng, self.pick, self.tile
-        blocks = 128 if rng.random() < 0.03 else rng.randint(1, 5)  # so many get multicast
+        blocks = 128 if self.for_multicast else rng.randint(1, 5)
         rows, cols = blocks * height - pick(0, rng.randrange(height)), width - pick(0, 0, 8, rng.randrange(width))
 
         def tensor(rows):
@@ -218,7 +221,7 @@ class _Pipelines(_Generator):
             *self.block(0, 2, pick(0, 0, 1)),
             *end,
         )
-        threads = pick(2 * height, 2 * height, 2 * height, 128, 256)
+        threads = 256 if self.for_multicast else pick(2 * height, 2 * height, 2 * height, 128, 256)
         outputs = self.outputs(rows, cols, -cols % 8)
         return Program(self.language, self.tile, threads, rng.randint(0, 7), inputs, outputs, body)
 
@@ -227,6 +230,8 @@ class _Pipelines(_Generator):
         rng, pick, loops = self.rng, self.pick, outer + 1
         adding, scores = ("accumulate", "accumulate", "add", "scaled"), "k0" if self.operand == "int8" else "t0"
         body = [self.dot("t1", None, loops, adding)]
+        if self.for_multicast:
+            return Loop(pick(1, 2, Op("min", ("n", 3))), 1, 2, tuple(body))
         if rng.random() < 0.65:
             mask = self.mask("ij", loops, lambda dtype: self.expr(dtype, "ij", loops, 0))
             small = Op("float", (Op("mod", (Op("int", (pick("t0", Op("sub", ("t0", "r0"))),)), 3)),))
