@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -52,14 +53,18 @@ def link_requirements(requirements, site):
             link_requirements(found.requires, site)
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+@pytest.fixture(params=["the checkout", "a git URL"])
+def wheel(request, tmp_path_factory):
+    if request.param == "a git URL" and not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("not a git clone")
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    source = ROOT if request.param == "the checkout" else "git+" + ROOT.as_uri().replace("///", "//localhost/")
+    options = "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--wheel-dir", folder
+    subprocess.run([sys.executable, "-m", "pip", "wheel", *options, source], check=True)
     return next(folder.glob("*.whl"))
 
 
-def test_the_wheel_runs_both_languages_without_pytorch(wheel, tmp_path):
+def test_the_wheel_runs_both_languages_without_pytorch_and_beside_another_triton(wheel, tmp_path):
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert tops == {"tegula", "tegula_dropin.pth"}
 
@@ -75,7 +80,9 @@ def test_the_wheel_runs_both_languages_without_pytorch(wheel, tmp_path):
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     link_requirements(next(importlib.metadata.distributions(name="tegula", path=[str(site)])).requires, site)
     (tmp_path / "program.py").write_text(PROGRAM)
+    (site / "triton.py").write_text("owner = 'another package'")
 
+    assert run(python, "-c", "import tegula.triton, triton; print(triton.owner)") == "another package\n"
     assert run(command, "run", "--target", "emulator", "program.py") == "-328350\n"
     assert run(python, "-I", "program.py", TEGULA_DROPIN="1") == "-328350\n"
     assert "tegula[cuda]" in run(command, "doctor", COLUMNS="400")

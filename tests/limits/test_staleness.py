@@ -1,0 +1,83 @@
+"""Whatever a kernel takes from the Python around it, the launch after a change sees the change."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+
+HEADS = {
+    "triton": """import tegula.triton as triton, tegula.triton.language as tl
+helper = triton.jit
+@triton.jit
+def kernel(out):
+    tl.store(out, {value})
+def launch(out):
+    kernel[(1,)](out)
+""",
+    "tilelang": """import tegula.tilelang as tilelang, tegula.tilelang.language as T
+helper = T.macro
+@tilelang.jit
+def launch(out):
+    out: T.Tensor((1,), T.int32)
+    with T.Kernel(1):
+        out[0] = {value}
+""",
+}
+HELPERS = "@helper\ndef one():\n    return 1\n@helper\ndef two():\n    return 2\n"
+CHANGES = {
+    "a global": ("A = 1", "A", "global A; A = 2"),
+    "a global that hides a builtin": (f"{HELPERS}@helper\ndef min(a, b): return 2\nmine = min\ndel min", "min(1, 5)",
+                                      "global min; min = mine"),
+    "a helper": (HELPERS, "one()", "global one; one = two"),
+    "a helper's global": ("A = 1\n@helper\ndef get():\n    return A", "get()", "global A; A = 2"),
+    "a helper in a table": (f"{HELPERS}TABLE = dict(f=one)", "TABLE['f']()", "TABLE['f'] = two"),
+    "a nested entry": ("A = dict(sizes=[0, [1]])", "A['sizes'][1][0]", "A['sizes'][1][0] = 2"),
+    "a length": ("A = [0]", "len(A)", "A.append(0)"),
+    "a class attribute": ("class A: size = 1", "A.size", "A.size = 2"),
+    "an inherited attribute": ("class A: size = 1\nclass B(A): pass\nb = B()", "b.size", "A.size = 2"),
+    "an attribute that hides its class's": ("class A: size = 1\na = A()", "a.size", "a.size = 2"),
+    "a slot": ("import dataclasses\n@dataclasses.dataclass(slots=True)\nclass A: size: int\na = A(1)", "a.size",
+               "a.size = 2"),
+    "a property": ("class A:\n    half = 2\n    size = property(lambda self: self.half // 2)\na = A()", "a.size",
+                   "A.half = 4"),
+    "an array's element": ("import numpy\nA = numpy.ones(3, 'int32')", "int(A[1])", "A[1] = 2"),
+    "a table's length in an attribute": ("import types\nA = types.SimpleNamespace(x=[0])", "len(A.x)", "A.x += [0]"),
+    "an attribute by its name": ("class A: size = 1", "getattr(A, 'size')", "A.size = 2"),
+}  # fmt: skip
+
+
+def result(launch):
+    launch(out := np.zeros(1, np.int32))
+    return out[0]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("language", HEADS)
+def test_a_change_in_the_process(load, language, change):
+    definitions, value, statement = CHANGES[change]
+    module = load(f"{HEADS[language].format(value=value)}{definitions}\ndef change():\n    {statement}\n")
+    assert result(module["launch"]) == 1
+    module["change"]()
+    assert result(module["launch"]) == 2
+
+
+@pytest.mark.parametrize("language", HEADS)
+def test_a_helper_in_another_file_is_edited_and_reloaded(load, language, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.delitem(sys.modules, "edited", raising=False)
+    path, head = tmp_path / "edited.py", HEADS[language].split("\n@")[0]
+    path.write_text(f"{head}\n@helper\ndef get():\n    return 1\n")
+    source = "import edited\n" + HEADS[language].format(value="edited.get()")
+    assert result(launch := load(source)["launch"]) == 1
+    path.write_text(f"{head}\n@helper\ndef get():\n    return 2\n")
+    importlib.reload(sys.modules["edited"])
+    assert result(launch) == result(load(source)["launch"]) == 2
+
+
+@pytest.mark.parametrize("language", HEADS)
+def test_a_file_that_is_edited_after_its_import_gives_the_kernel_that_was_imported(load, language, tmp_path):
+    launch = load(HEADS[language].format(value=1))["launch"]
+    (tmp_path / "kernels.py").write_text("\n\n" + HEADS[language].format(value=2))
+    assert result(launch) == 1
