@@ -29,7 +29,6 @@ int cuDeviceGetName(char* name, int room, int device) { strncpy(name, "Mock GPU"
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   switch (attribute) {
     case 16: *value = 132; return OK;
-    case 38: *value = 50 << 20; return OK;
     case 75: *value = capability / 10; return OK;
     case 76: *value = capability % 10; return OK;
     case 97: *value = (capability == 90 ? 227 : 99) << 10; return OK;

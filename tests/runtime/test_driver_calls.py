@@ -182,7 +182,6 @@ def test_the_constants_are_those_of_nvidias_own_bindings():
     ours = {f"TENSOR_MAP_{name}": code for name, code in (types | swizzles).items()} | {
         "TENSOR_MAP_L2_PROMOTION_L2_256B": driver._L2_PROMOTION_256B,
         "DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": driver._MULTIPROCESSOR_COUNT,
-        "DEVICE_ATTRIBUTE_L2_CACHE_SIZE": driver._L2_CACHE_SIZE,
         "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": driver._MAJOR,
         "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": driver._MINOR,
         "DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": driver._SHARED_OPT_IN,

@@ -19,7 +19,7 @@ _LIBRARY = "libcuda.so.1"
 _OLDEST = 12000
 
 # Values from cuda.h.
-_MULTIPROCESSOR_COUNT, _L2_CACHE_SIZE, _MAJOR, _MINOR, _SHARED_OPT_IN = 16, 38, 75, 76, 97
+_MULTIPROCESSOR_COUNT, _MAJOR, _MINOR, _SHARED_OPT_IN = 16, 75, 76, 97
 _MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTERS = 8, 14
 _POINTER_DEVICE = 9
 _CAPTURE_RELAXED = 2
@@ -54,7 +54,6 @@ class Device:
     capability: int
     multiprocessors: int
     shared_per_block: int
-    l2_bytes: int
 
 
 @cache
@@ -129,7 +128,7 @@ def device(index: int) -> Device:
     call("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), handle)
     major, minor, *sizes = (
         _query("cuDeviceGetAttribute", attribute, handle)
-        for attribute in (_MAJOR, _MINOR, _MULTIPROCESSOR_COUNT, _SHARED_OPT_IN, _L2_CACHE_SIZE)
+        for attribute in (_MAJOR, _MINOR, _MULTIPROCESSOR_COUNT, _SHARED_OPT_IN)
     )
     return Device(index, name.value.decode(), major * 10 + minor, *sizes)
 
