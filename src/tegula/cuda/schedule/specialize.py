@@ -58,14 +58,12 @@ def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
     def fitting(blocks: int, fewest: int, most: int, slots: tuple[int, ...]) -> Iterator[Budget]:
         if allowance(gpu, kernel.threads, blocks, needed).launch < registers_at_launch(kernel.body):
             return
-        for stages in range(most, fewest - 1, -1):
-            for count in slots:
-                budget, staging = Budget(blocks, stages, count), count * _STAGING_PER_WARP * kernel.threads // WARP
-                spare = budget.share_of(gpu).shared_per_block - (once + stages * per_stage + staging)
-                if 0 < once < spare and stages >= _USUAL_STAGES and count == 2:
-                    yield replace(budget, outer_slots=2)
-                if spare > 0:
-                    yield budget
+        roomy = [Budget(blocks, stages, 2, 2) for stages in range(most, _USUAL_STAGES - 1, -1) if once]
+        plain = [Budget(blocks, stages, count) for stages in range(most, fewest - 1, -1) for count in slots]
+        for budget in roomy + plain:
+            staging = budget.staging_slots * _STAGING_PER_WARP * kernel.threads // WARP
+            if once * budget.outer_slots + budget.stages * per_stage + staging < budget.share_of(gpu).shared_per_block:
+                yield budget
 
     # A second block fills the gaps of the first. A lone warpgroup leaves the most gaps.
     if allowance(gpu, kernel.threads, 2, needed).consumer >= needed + (0 if kernel.threads <= WARPGROUP else 16):
