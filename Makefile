@@ -13,13 +13,17 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch>=2.11,torch
 WORKERS ?= logical
 ARGS ?=
 
-.PHONY: demo test lint format setup clean
+.PHONY: demo test benchmark lint format setup clean
 
 demo: $(READY)
 	$(PYTHON) examples/demo.py
 
 test: $(READY)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Needs a GPU, and matplotlib for the chart.
+benchmark: $(READY)
+	$(PYTHON) benchmarks/gpu/run.py --chart docs/speed.svg $(ARGS)
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .

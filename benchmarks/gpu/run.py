@@ -11,15 +11,13 @@ import importlib.util
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
-from subprocess import PIPE
+
+from turns import Worker, take_turns
 
 WORKER = str(Path(__file__).with_name("worker.py"))
 LANGUAGES = {"tilelang": "TileLang", "triton": "Triton"}
@@ -32,25 +30,9 @@ class Contender:
     command: tuple[str, ...]
     without: str = ""
 
-
-class Worker:
-    """A process that prepares at once, and is timed when it is told."""
-
-    def __init__(self, contender, cache, *words):
-        settings = dict.fromkeys(["TEGULA_CACHE_DIR", "TRITON_CACHE_DIR", "TILELANG_CACHE_DIR"], cache)
-        settings["TEGULA_DISABLE"] = contender.without
-        command = [*contender.command, WORKER, contender.language, *map(str, words)]
-        self.process = subprocess.Popen(command, env=os.environ | settings, stdin=PIPE, stdout=PIPE, text=True)
-        self.lines = (json.loads(line) for line in self.process.stdout if line.startswith("{"))
-        self.rows = []
-
-    def wait_until_ready(self):
-        self.rows += takewhile(lambda row: "ready" not in row, self.lines)
-
-    def measure(self):
-        with suppress(BrokenPipeError):
-            os.write(self.process.stdin.fileno(), b"\n")
-        self.rows += takewhile(lambda row: "done" not in row, self.lines)
+    def start(self, cache, *words):
+        caches = dict.fromkeys(["TEGULA_CACHE_DIR", "TRITON_CACHE_DIR", "TILELANG_CACHE_DIR"], cache)
+        return Worker([*self.command, WORKER, self.language, *map(str, words)], TEGULA_DISABLE=self.without, **caches)
 
 
 def contenders(peers, without):
@@ -69,25 +51,19 @@ def collect(everyone, only, folder):
     for number, contender in enumerate(everyone):
         cache = f"{folder}/{number}"
         parts = [("speeds", "--only", only, "--share", index, share) for index in range(share)]
-        team = {index: Worker(contender, cache, *words) for index, words in enumerate(parts)}
+        team = {index: contender.start(cache, *words) for index, words in enumerate(parts)}
         # The second of these finds in the cache what the first compiled.
         states = () if contender.without else ("cold", "warm")
-        teams[contender.label] = team | {state: Worker(contender, f"{cache}-first", "overheads") for state in states}
+        teams[contender.label] = team | {state: contender.start(f"{cache}-first", "overheads") for state in states}
     workers = [worker for team in teams.values() for worker in team.values()]
-    for worker in workers:
-        worker.wait_until_ready()
-    for worker in workers:
-        worker.measure()
-    for worker in workers:
-        worker.process.stdin.close()
+    complete = take_turns(workers)
     results = {
         label: {state: team[state].rows[0] for state in ("cold", "warm") if state in team and team[state].rows}
         | {"rows": [row for index in range(share) for row in team[index].rows]}
         for label, team in teams.items()
     }
-    statuses = [worker.process.wait() for worker in workers]
     wrong = any("wrong" in row for worker in workers for row in worker.rows)
-    return results, not any(statuses) and not wrong
+    return results, complete and not wrong
 
 
 def speeds(results):

@@ -1,36 +1,15 @@
-"""Measure one language on whichever compiler answers to its name. `run.py` starts this; it prints JSON lines.
-
-A worker prepares all that it can, says that it is ready, and times nothing until it reads a line. It then stays
-until its input ends, since a process that leaves the GPU disturbs the one that is being timed.
-"""
+"""Measure one language on whichever compiler answers to its name. `run.py` starts this."""
 
 import argparse
 import importlib
-import json
 import re
 import signal
 import statistics
-import sys
 import time
 
 import torch
 from problems import CASES, TILES, gemm
-
-PATIENCE = 60
-"""Seconds for any one step. A kernel that hangs ends its own worker, and not the run."""
-
-
-def report(**fields):
-    print(json.dumps(fields), flush=True)
-
-
-def wait_for_the_gpu():
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    signal.alarm(0)
-    report(ready=True)
-    sys.stdin.readline()
-    signal.alarm(PATIENCE)
+from turns import PATIENCE, finish, send, wait_for_the_gpu
 
 
 def seconds(calls, flush, rounds=25):
@@ -57,13 +36,13 @@ def checked_calls(kernels, case, problem):
             call = getattr(kernels, case.kernel)(*problem.inputs, config)
             result = call()
         except Exception as error:
-            report(**where, config=config, refused=f"{type(error).__name__}: {error}"[:300])
+            send(**where, config=config, refused=f"{type(error).__name__}: {error}"[:300])
             continue
         miss = float((result.float() - problem.expected.float()).norm() / problem.expected.float().norm())
         if miss < 1e-2:
             calls[config] = call
         else:
-            report(**where, config=config, wrong=f"relative error {miss:.3g}")
+            send(**where, config=config, wrong=f"relative error {miss:.3g}")
     return calls
 
 
@@ -79,7 +58,7 @@ def speeds(kernels, cases):
         times = {str(config): seconds([call, vendor], flush) for config, call in calls.items()}
         if times:
             best = max(theirs / ours for ours, theirs in times.values())
-            report(group=case.group, name=case.name, place=CASES.index(case), speed=best, seconds=times)
+            send(group=case.group, name=case.name, place=CASES.index(case), speed=best, seconds=times)
 
 
 def launch_seconds(call):
@@ -107,7 +86,7 @@ def overheads(kernels):
         start = time.perf_counter()
         kernels.gemm(*problem.inputs, config)()
         firsts.append(time.perf_counter() - start)
-    report(device=torch.cuda.get_device_name(), launch=launch, first_call=statistics.median(firsts), firsts=firsts)
+    send(device=torch.cuda.get_device_name(), launch=launch, first_call=statistics.median(firsts), firsts=firsts)
 
 
 def main():
@@ -123,9 +102,7 @@ def main():
     else:
         cases = [c for c in CASES if hasattr(kernels, c.kernel) and re.search(args.only, f"{c.group}: {c.name}")]
         speeds(kernels, cases[args.share[0] :: args.share[1]])
-    signal.alarm(0)
-    report(done=True)
-    sys.stdin.read()
+    finish()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Liger-Kernel, unchanged, on Tegula and on the real Triton: its ops against PyTorch, and a small Llama in training.
 
-    python benchmarks/liger.py [--target auto|cpu|emulator] [--small] [--json FILE] [WORD ...]
+    python benchmarks/gpu/liger.py [--target auto|cpu|emulator] [--small] [--json FILE] [WORD ...]
 
 Needs the packages liger-kernel and transformers. Each op is checked forward and backward, and on a GPU timed. The
 Llama trains for 20 steps; its losses are compared with those of the same run on the real Triton where that is
@@ -11,13 +11,13 @@ import argparse
 import importlib.util
 import json
 import statistics
-import subprocess
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from turns import Worker, finish, send, take_turns, wait_for_the_gpu
 
 STEPS = 20
 OP_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -92,7 +92,7 @@ def prepared(function, inputs, others):
 def microseconds(make_call):
     """The median time on the GPU, which is kept busy meanwhile so that the host's own time does not count."""
     times = []
-    for _ in range(7):
+    for _ in range(15):
         call, (start, stop) = make_call(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(10_000_000)
         start.record()
@@ -104,7 +104,7 @@ def microseconds(make_call):
 
 
 def check_ops(options):
-    results = {}
+    """Each op's row of results, and a function that prepares a call of it."""
     for dtype, tolerance in OP_TOLERANCE.items():
         for name, (function, reference, inputs, others) in ops(options.small, dtype).items():
             if options.words and name not in options.words:
@@ -113,10 +113,7 @@ def check_ops(options):
             pairs = zip(prepared(function, inputs, others)(), prepared(reference, *exact)(), strict=True)
             errors = [((got.float() - want).norm() / want.norm()).item() for got, want in pairs]
             row = {"error": max(errors), "right": all(error < tolerance for error in errors)}
-            if not options.small:
-                row["us"] = microseconds(lambda: prepared(function, inputs, others))
-            results[f"{name} {str(dtype).removeprefix('torch.')}"] = row
-    return results
+            yield f"{name} {str(dtype).removeprefix('torch.')}", row, partial(prepared, function, inputs, others)
 
 
 def train(small):
@@ -138,25 +135,20 @@ def train(small):
 
 
 def work(options):
-    """What one process does, on whichever compiler `import triton` finds."""
-    import triton
-
-    results = {"compiler": triton.__name__, "ops": check_ops(options)}
+    """What one process does, on whichever compiler `import triton` finds. It is timed when it is told."""
+    checked = list(check_ops(options))
+    results = {"ops": {name: row for name, row, _ in checked}}
     if not options.words or "llama" in options.words:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         results["unpatched"] = train(options.small)
         apply_liger_kernel_to_llama()
         results["losses"] = train(options.small)
-    options.worker.write_text(json.dumps(results))
-
-
-def in_a_process(prefix, options):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "results.json")
-        flags = ["--worker", path, *["--small"] * options.small, *options.words]
-        subprocess.run([sys.executable, *prefix, __file__, *flags], check=True)
-        return json.loads(path.read_text())
+    wait_for_the_gpu()
+    for _, row, make_call in [] if options.small else checked:
+        row["us"] = microseconds(make_call)
+    send(**results)
+    finish()
 
 
 def report(ours, theirs):
@@ -188,14 +180,19 @@ def main():
     parser.add_argument("--target", default="auto")
     parser.add_argument("--small", action="store_true", help="tiny shapes and no timing, as always without a GPU")
     parser.add_argument("--json", type=Path, help="write both runs' results here")
-    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
         return work(options)
     on_gpu = options.target.partition(":")[0] in ("auto", "cuda") and torch.cuda.is_available()
     options.small |= not on_gpu
-    ours = in_a_process(["-m", "tegula", "run", "--target", options.target], options)
-    theirs = in_a_process([], options) if on_gpu and importlib.util.find_spec("triton") else None
+    flags = [__file__, "--worker", *["--small"] * options.small, *options.words]
+    commands = [[sys.executable, "-m", "tegula", "run", "--target", options.target, *flags]]
+    commands += [[sys.executable, *flags]] if on_gpu and importlib.util.find_spec("triton") else []
+    workers = [Worker(command) for command in commands]
+    if not take_turns(workers):
+        return 1
+    ours, theirs = [*(worker.rows[0] for worker in workers), None][:2]
     if options.json:
         options.json.write_text(json.dumps({"tegula": ours, "triton": theirs}, indent=1))
     print(torch.cuda.get_device_name() if on_gpu else f"target {options.target}")
