@@ -1,8 +1,8 @@
-"""Rotate a loop so that the ALUs work while the tensor cores do.
+"""Rotate a loop so that its products are issued back to back, and the ALUs work while the tensor cores do.
 
-A trip that starts with one product, computes on its result and ends with another leaves the tensor cores idle in
-the middle. Rotated, a trip issues its first product and then the *previous* trip's last, which runs under as much
-of the middle as does not depend on it:
+A trip that starts with one product, computes on its result and ends with another waits for the tensor cores twice.
+Rotated, a trip issues its first product and then the *previous* trip's last. So a warpgroup has one long turn at the
+tensor cores and one at the ALUs, and its neighbour takes whichever is free:
 
     for t: first(t); middle(t); last(t)   ==>   first(0); middle(0)
                                                 for t from 1: first(t); last(t - 1); middle(t)
@@ -34,7 +34,7 @@ def rotate_loops(body: ir.Block, context: Context) -> ir.Block:
         parts = _cut(stmt.body) if isinstance(stmt, ir.For) and is_pipelined(stmt) else None
         if not isinstance(stmt, ir.For) or parts is None:
             return stmt
-        context.remark("rotated: each trip's last product runs under the next trip's arithmetic", stmt.loc)
+        context.remark("rotated: each trip's last product is issued right after the next trip's first", stmt.loc)
         return _rotated(stmt, parts)
 
     return _release_early(ir.transform(body, rule))
@@ -74,8 +74,8 @@ def _cut(body: ir.Block) -> _Parts | None:
     late: list[ir.Stmt] = []
     for stmt in before[end:]:
         (late if _depends(stmt, [product, *late]) else early).append(stmt)
-    hides_work = any(isinstance(stmt, ir.Parallel | ir.Reduce) for stmt in early)
-    return _Parts(tuple(head), (*early, *late), tuple(tail)) if hides_work else None
+    computes = any(isinstance(stmt, ir.Parallel | ir.Reduce) for stmt in early + late)
+    return _Parts(tuple(head), (*early, *late), tuple(tail)) if computes else None
 
 
 def _rotated(loop: ir.For, parts: _Parts) -> ir.Block:
