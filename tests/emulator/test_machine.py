@@ -215,7 +215,7 @@ def test_the_users_cpp(rig, target):
 def test_inline_ptx_compiles_for_the_gpu_and_is_refused_here(rig):
     k = rig()
     results = ir.Var("sum", ir.FLOAT32), ir.Var("narrow", ir.FLOAT16)
-    text = "add.f32 %0, %2, %3; cvt.rn.f16.f32 %1, %2;"
+    text = "add.rz.f32 %0, %2, %3; cvt.rn.f16.f32 %1, %2;"
     k.emit(ir.Asm(text, ("=r", "=h", "f", "r"), (ir.cast(k.tid, ir.FLOAT32), ir.as_expr(1.5)), results, pure=True))
     for result in results:
         k.keep(result.name, result)

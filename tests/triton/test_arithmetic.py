@@ -8,7 +8,9 @@ import torch
 
 import tegula.triton as triton
 import tegula.triton.language as tl
+from tegula.runtime import use_target
 from tegula.triton.language.extra import libdevice
+from tegula.triton.tools.compile_only import kernel_source
 
 
 @triton.jit
@@ -132,18 +134,57 @@ def test_libdevice_on_integers(device):
     check(triton.jit(results), torch.tensor(a).int(), torch.tensor(b).int(), expected, device, torch.int64)
 
 
-@pytest.mark.targets("cuda")
-def test_inline_ptx_and_directed_rounding(device):
+def test_inline_ptx(device):
     def results(a, b):
         text = "{ .reg .b32 t; and.b32 t, $1, 0x0F0F0F0F; add.u32 $0, t, t; }"
         nibbles = tl.inline_asm_elementwise(text, "=r,r", [a.to(tl.int8)], tl.int8, is_pure=True, pack=4)
         text = "add.f32 $0, $2, $3; mul.f32 $1, $2, $3;"
         pair = tl.inline_asm_elementwise(text, "=&f,=f,f,f", [a, b], (tl.float32, tl.float32), is_pure=True, pack=1)
-        return nibbles, *pair, libdevice.add_ru(a, 1e-20), libdevice.int2float_rz(a.to(tl.int32) + 2**24)
+        text = """{
+            .reg .pred p;  // one comment; and another
+            setp.gt.f32 p, $1, 20.; @p sub.rn.f32 $0, $1, 0f3F000000; @!p mul.ftz.f32 $0, $1, 1e-39;
+        }"""
+        guarded = tl.inline_asm_elementwise(text, "=&r,r", [a], tl.float32, is_pure=True, pack=1)
+        narrow = tl.inline_asm_elementwise("cvt.rn.bf16.f32 $0, $1;", "=h,f", [a + 256], tl.bfloat16, True, 1)
+        text = "cvt.rmi.s32.f32 $0, $1; shr.s32 $0, $0, 1;"
+        return nibbles, *pair, guarded, narrow, tl.inline_asm_elementwise(text, "=r,f", [-b], tl.int32, True, 1)
 
     a, b = torch.arange(1.0, 33), torch.arange(32.0) / 2
-    expected = [(a.int() & 15) * 2, a + b, a * b, a.nextafter(a + 1), (a.int() & -2) + 2**24]
+    expected = [(a.int() & 15) * 2, a + b, a * b, (a - 0.5) * (a > 20), (a + 256).bfloat16(), (-b / 2).floor()]
     check(triton.jit(results), a, b, expected, device)
+
+
+@pytest.mark.targets("cuda")
+def test_directed_rounding(device):
+    def results(a, b):
+        return libdevice.add_ru(a, 1e-20), libdevice.int2float_rz(a.to(tl.int32) + 2**24)
+
+    a = torch.arange(1.0, 33)
+    check(triton.jit(results), a, a, [a.nextafter(a + 1), (a.int() & -2) + 2**24], device)
+
+
+@triton.jit
+def by_thread(out):
+    thread = tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, is_pure=True, pack=1)
+    if thread < 8:
+        text = "st.global.u32 [$1], $2; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(text, "=r,l,r", [out + thread, thread], tl.int32, is_pure=False, pack=1)
+    tl.inline_asm_elementwise("bar.sync 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@pytest.mark.targets("cuda")
+def test_every_thread_runs_scalar_ptx_that_has_effects(device):
+    by_thread[(1,)](out := torch.zeros(9, dtype=torch.int32, device=device))
+    assert out.tolist() == [*range(8), 0]
+
+
+def test_no_condition_on_the_thread_guards_scalar_ptx():
+    assert "thread == 0" not in kernel_source(by_thread, "*i32", "cuda:sm_90a")
+
+
+def test_the_emulator_names_the_instruction_that_it_lacks():
+    with use_target("emulator"), pytest.raises(triton.CompilationError, match=r"only on a GPU.*mov.u32 %0, %tid.x"):
+        by_thread[(1,)](torch.zeros(9, dtype=torch.int32))
 
 
 def test_map_elementwise_branches_for_each_element(device):

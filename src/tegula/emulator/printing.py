@@ -13,6 +13,7 @@ from tegula.codegen import intrinsics, memory, syntax
 from tegula.codegen.cuda import CudaPrinter, symbol
 from tegula.codegen.library import HOST_FILES, Library
 from tegula.codegen.syntax import Code, c_type, storage_type, tag
+from tegula.emulator import ptx
 from tegula.emulator.launch import MACHINE
 from tegula.emulator.sites import Manner, Sites, Use
 from tegula.errors import CompileError
@@ -22,7 +23,6 @@ _HERE = Path(__file__).parent
 _FLAGS = ("-std=gnu++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables")
 _LINKING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", "-lgcc", "-Wl,-Bsymbolic")
 _ATOMIC_USES: dict[str, Use] = {"load": "ATOMIC_READS", "store": "ATOMIC_WRITES"}
-_NO_PTX = "inline PTX runs only on a GPU, not on the emulator"
 
 
 def compile_kernel(kernel: ir.Kernel, checked: bool) -> bytes:
@@ -35,7 +35,7 @@ def compile_kernel(kernel: ir.Kernel, checked: bool) -> bytes:
         with_ptx = [source for source in kernel.sources if re.search(r"\b(asm|__asm__)\b", source)]
         for stmt in ir.walk(kernel.body):
             if isinstance(stmt, ir.Extern) and any(stmt.name.partition("<")[0] in source for source in with_ptx):
-                raise CompileError(f"the source of `{stmt.name}` has inline PTX: {_NO_PTX}", stmt.loc) from None
+                raise CompileError(f"the source of `{stmt.name}` has inline PTX, which needs a GPU", stmt.loc) from None
         raise
 
 
@@ -117,7 +117,8 @@ class _HostPrinter(CudaPrinter):
         super().call(stmt)
 
     def asm(self, stmt: ir.Asm) -> None:
-        raise CompileError(_NO_PTX, stmt.loc, "write it with the language's own operations to run it here")
+        for assignment in ptx.as_assignments(stmt):
+            super().statement(assignment)
 
     def arguments(self, exprs: Sequence[ir.Expr]) -> list[str]:
         stmt = self._statement

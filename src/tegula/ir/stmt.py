@@ -106,7 +106,7 @@ class Extern(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Asm(Stmt):
-    """The user's inline PTX, with operands written `%0`, `%1`, ...: results first. It runs only on a GPU."""
+    """The user's inline PTX, with operands written `%0`, `%1`, ...: results first."""
 
     text: str
     constraints: tuple[str, ...]

@@ -64,7 +64,7 @@ def _packed(items: Sequence[ir.Expr], register: ir.DType) -> ir.Expr:
 def inline_asm_elementwise(
     asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int
 ) -> tensor | tuple[tensor, ...]:
-    """Run PTX on `pack` elements at a time. Operands are `$0`, `$1`, ...: results first. It needs a GPU."""
+    """Run PTX on `pack` elements at a time. Operands are `$0`, `$1`, ...: results first."""
     kinds = [kind.stored for kind in (dtype if isinstance(dtype, tuple) else [dtype])]
     codes = [code for code in constraints.replace(" ", "").split(",") if code and not code.startswith("~")]
     if unknown := [code for code in codes if code.lstrip("=&") not in _REGISTERS]:
@@ -89,7 +89,11 @@ def inline_asm_elementwise(
             for kind, output, count in zip(kinds, outputs, counts, strict=False)
         ]
 
-    results = _in_groups(args, pack, compute)
+    operands = [tile.as_number(to_tensor(arg)) for arg in args]
+    if is_pure or pack != 1 or any(operand.shape for operand in operands):
+        results = _in_groups(operands, pack, compute)
+    else:  # every thread runs it, as in Triton: it may be a barrier, or depend on the thread's index
+        results = [from_expr(result) for (result,) in compute([[operand.expr] for operand in operands])]
     return tuple(results) if isinstance(dtype, tuple) else results[0]
 
 
