@@ -21,6 +21,10 @@ def advance_in_place(x, n):
     tl.advance(block, [2])  # here: pointer = tl.advance
 
 
+def bits_of_floats(x, n):
+    tl.make_tensor_descriptor(x, [4], [1], [4]).atomic_and([0], 1)  # here: atomic and does not support
+
+
 def run_time_size(x, n):
     tl.arange(0, n)  # here: tl.constexpr
 

@@ -63,6 +63,8 @@ class Access:
     def atomic(self, op: ir.AtomicOp, order: Any, reach: Any) -> tensor:
         """Update the elements, and give what they were."""
         trace, kind = current(), self._buffer.dtype
+        if kind.bits < 16 or (kind.is_float and op in ("and", "or", "xor")):
+            raise TypeError(f"atomic {op} does not support {self._pointer.dtype}")
         fragment, old = tile.new_fragment(kind, self._shape), ir.Var("old", kind)
         with tile.elements(self._shape) as coords:
             operands = tuple(value.at(coords) for value in self._values)

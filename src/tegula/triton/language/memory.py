@@ -77,18 +77,14 @@ def store(
     Access(*_elements(pointer, mask, boundary_check), value, writes=True, hints=hints).store()
 
 
-def _update(op: ir.AtomicOp, access: Access, pointer: tensor, sem: str | None, scope: str | None) -> tensor:
-    assert pointer.buffer
-    kind = pointer.buffer.dtype
-    if kind.bits < 16 or (kind.is_float and op in ("and", "or", "xor")):
-        raise TypeError(f"atomic {op} does not support {pointer.dtype}")
+def _update(op: ir.AtomicOp, access: Access, sem: str | None, scope: str | None) -> tensor:
     order = _option("sem", sem, "acquire", "release", "acq_rel", "relaxed") or "acq_rel"
     return access.atomic(op, order, _option("scope", scope, "gpu", "cta", "sys") or "gpu")
 
 
 def _atomic(name: str, op: ir.AtomicOp) -> Callable[..., tensor]:
     def update(pointer: tensor, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> tensor:
-        return _update(op, Access(pointer, mask, val, writes=True), pointer, sem, scope)
+        return _update(op, Access(pointer, mask, val, writes=True), sem, scope)
 
     update.__name__ = update.__qualname__ = name
     update.__doc__ = f"An atomic {op} of `val` into memory where the mask holds. It gives the old values."
@@ -104,7 +100,7 @@ atomic_xor = _atomic("atomic_xor", "xor")
 @method
 def atomic_cas(pointer: tensor, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> tensor:
     """Atomically write `val` where memory holds `cmp`. It gives the old values."""
-    return _update("cas", Access(pointer, None, cmp, val, writes=True), pointer, sem, scope)
+    return _update("cas", Access(pointer, None, cmp, val, writes=True), sem, scope)
 
 
 def debug_barrier() -> None:
