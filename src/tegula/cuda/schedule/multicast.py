@@ -11,6 +11,7 @@ from dataclasses import replace
 from tegula import ir
 from tegula.cuda.schedule.feeds import Feed
 from tegula.cuda.schedule.grid import Residency
+from tegula.cuda.schedule.rings import Ring
 from tegula.cuda.schedule.tensor_maps import Unsuited, describe
 from tegula.passes.context import Context
 
@@ -36,13 +37,14 @@ def worth_pairing(kernel: ir.Kernel, feeds: list[Feed], residency: Residency, co
     return context.assume(ir.equal(residency.tiles % PAIR, 0)) and context.assume(residency.tiles >= _LEAST_TILES)
 
 
-def share_loads(producer: ir.Block, residency: Residency, context: Context) -> ir.Block:
-    """In a producer's program, make each load of a pipelined loop a multicast wherever the partner's is the same."""
+def share_loads(producer: ir.Block, rings: list[Ring], residency: Residency, context: Context) -> ir.Block:
+    """In a producer's program, make each load into a common ring a multicast wherever the partner's is the same."""
     assert residency.partner_ids
     partner = dict(zip(residency.kernel.block_ids, residency.partner_ids, strict=True))
+    common = {slots for ring in rings if ring.blocks == PAIR for slots in ring.slots}
 
     def rule(stmt: ir.Stmt) -> ir.Stmt:
-        if not isinstance(stmt, ir.Copy) or stmt.target.buffer.extents[0] == 1:
+        if not isinstance(stmt, ir.Copy) or stmt.target.buffer not in common:
             return stmt
         try:
             describe(stmt.source, stmt.target, context, parts=PAIR)

@@ -94,7 +94,7 @@ def specialize(kernel: ir.Kernel, feeds: list[Feed], budget: Budget, gpu: Gpu, c
     producer = roles.producer
     if residency and paired:
         residency = residency.in_pairs()
-        producer = share_loads(producer, residency, context)
+        producer = share_loads(producer, roles.rings, residency, context)
     if residency:
         context.remark(f"persistent, with {budget.blocks} block(s) on each multiprocessor", kernel.loc)
         consumer, producer = residency.around(consumer), residency.around(producer)
