@@ -1,4 +1,4 @@
-"""Checking the arguments of a primitive, on the host, before anything runs."""
+"""Checking the arguments of a primitive and choosing its policy, on the host, before anything runs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from tegula import ir
 from tegula.errors import ArgumentError
 from tegula.primitives.elements import Element
-from tegula.primitives.formulas import Function, Operation, operation
+from tegula.primitives.formulas import Function
+from tegula.primitives.operations import Operation, operation
 from tegula.runtime import placement
 from tegula.runtime.arrays import is_torch, torch_type
 from tegula.toolchain import driver
@@ -207,15 +208,3 @@ def fields_of(name: str, value: Any, element: Element) -> tuple[Any, ...]:
     if len(fields) != element.fields or not all(fit):
         raise ArgumentError(f"{name} must be like an element of {_text(element)}, not {value!r}")
     return fields
-
-
-def one_or_all(arrays: Any) -> Any:
-    """A program's results as a primitive gives them: an array, or a tuple of them."""
-    if not isinstance(arrays, list):
-        return arrays
-    return arrays[0] if len(arrays) == 1 else tuple(arrays)
-
-
-def as_list(arrays: Any) -> list[Array]:
-    """A program's results as another program's arguments."""
-    return arrays if isinstance(arrays, list) else [arrays]

@@ -21,7 +21,8 @@ from tegula.primitives.algorithms import (
     selections,
 )
 from tegula.primitives.elements import Element
-from tegula.primitives.formulas import Formula, Operation, fieldwise, formula, operation, order, predicate
+from tegula.primitives.formulas import Formula, fieldwise, formula, order, predicate
+from tegula.primitives.operations import Operation, operation
 from tegula.primitives.programs import Program
 from tegula.targets import SM_90
 from tegula.tuning.policies import Policy

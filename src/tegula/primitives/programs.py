@@ -15,7 +15,7 @@ from typing import Any
 from tegula import ir
 from tegula.errors import ResourceError
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, named
-from tegula.primitives.formulas import Operation
+from tegula.primitives.operations import Operation
 from tegula.runtime import Launcher
 from tegula.tilelang.frontend import functions, parameters
 from tegula.tilelang.frontend.buffers import Buffer
@@ -102,6 +102,18 @@ def scratch(name: str, dtype: str, length: Scalar) -> Buffer:
 def results(*arrays: Records | None) -> list[Buffer | None]:
     """What a program returns, without the arrays that it does not have."""
     return [array.whole for array in arrays if array is not None]
+
+
+def one_or_all(arrays: Any) -> Any:
+    """A program's results as a primitive gives them: an array, or a tuple of them."""
+    if not isinstance(arrays, list):
+        return arrays
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def as_list(arrays: Any) -> list[Any]:
+    """A program's results as another program's arguments."""
+    return arrays if isinstance(arrays, list) else [arrays]
 
 
 def pair_parameters(key: Element, value: Element | None, length: Scalar, prefix: str = "") -> list[Records]:

@@ -15,8 +15,8 @@ from tegula.primitives.block.chain import chained
 from tegula.primitives.block.rank import DIGIT_BITS, bits_type, digit_of, ordered_bits, scan_digits
 from tegula.primitives.block.tile import Tile, blocks, each, fill, sweep, sweepers, tiles_for
 from tegula.primitives.elements import Columns, Element, Scalar, T, Value
-from tegula.primitives.formulas import counting
 from tegula.primitives.inputs import Array, Input, PolicyChoice, take, whole_number
+from tegula.primitives.operations import counting
 from tegula.primitives.programs import output, parameter, program, results, scalar, scratch
 from tegula.tuning.policies import RADIX_BINS, Policy
 

@@ -19,7 +19,6 @@ from tegula.primitives.programs import Program, fitted, output, parameter, progr
 from tegula.tilelang.frontend.functions import Source
 from tegula.tuning.policies import Policy
 
-INT64 = Element("int64")
 _MOST_ACTIONS = 256
 _actions: dict[str, Program] = {}
 

@@ -10,8 +10,18 @@ from tegula.primitives.block.merge import MergeTile, merge_path, search
 from tegula.primitives.block.tile import blocks, each
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, Variable, macro, records, registers
 from tegula.primitives.formulas import Formula, Function, order
-from tegula.primitives.inputs import Array, Pairs, PolicyChoice, as_list, index_type, one_or_all, segment_offsets
-from tegula.primitives.programs import output, outputs_like, pair_parameters, parameter, program, results, scalar
+from tegula.primitives.inputs import Array, Pairs, PolicyChoice, index_type, segment_offsets
+from tegula.primitives.programs import (
+    as_list,
+    one_or_all,
+    output,
+    outputs_like,
+    pair_parameters,
+    parameter,
+    program,
+    results,
+    scalar,
+)
 from tegula.tuning.policies import Policy
 
 _BYTES_IN_FLIGHT = 128

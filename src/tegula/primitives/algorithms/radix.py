@@ -13,8 +13,18 @@ from tegula.primitives.block.chain import INCLUSIVE, PARTIAL, take_ticket
 from tegula.primitives.block.rank import digit_of, distribute, ordered_bits, scan_digits
 from tegula.primitives.block.tile import Tile, blocks, fill, sweep, sweepers
 from tegula.primitives.elements import Element, Scalar, T, Value, shared
-from tegula.primitives.inputs import Array, Pairs, PolicyChoice, as_list, index_type, one_or_all, segment_offsets
-from tegula.primitives.programs import output, outputs_like, pair_parameters, parameter, program, results, scalar
+from tegula.primitives.inputs import Array, Pairs, PolicyChoice, index_type, segment_offsets
+from tegula.primitives.programs import (
+    as_list,
+    one_or_all,
+    output,
+    outputs_like,
+    pair_parameters,
+    parameter,
+    program,
+    results,
+    scalar,
+)
 from tegula.tuning.policies import RADIX_BINS, Policy
 
 _WINDOW = 4

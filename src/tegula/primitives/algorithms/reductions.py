@@ -5,9 +5,10 @@ from typing import Any
 from tegula.primitives.block.scan import block_scan
 from tegula.primitives.block.tile import Block, blocks, sweep, sweepers
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, Variable, macro
-from tegula.primitives.formulas import Function, Operation
-from tegula.primitives.inputs import Array, PolicyChoice, as_list, operator_for, segment_offsets, take
-from tegula.primitives.programs import output, parameter, program, results, seed
+from tegula.primitives.formulas import Function
+from tegula.primitives.inputs import Array, PolicyChoice, operator_for, segment_offsets, take
+from tegula.primitives.operations import Operation
+from tegula.primitives.programs import as_list, output, parameter, program, results, seed
 from tegula.tuning.policies import Policy
 
 

@@ -5,8 +5,9 @@ from typing import Any
 from tegula.primitives.algorithms.scans import run_edges
 from tegula.primitives.block.chain import chained_over
 from tegula.primitives.elements import Element, Scalar, T, Value
-from tegula.primitives.formulas import Function, Operation, counting, operation
+from tegula.primitives.formulas import Function
 from tegula.primitives.inputs import Array, Pairs, PolicyChoice, operator_for, take
+from tegula.primitives.operations import Operation, counting, operation
 from tegula.primitives.programs import output, parameter, program, results
 from tegula.tuning.policies import Policy
 

@@ -6,8 +6,9 @@ from typing import Any
 from tegula.primitives.block.chain import chained_over
 from tegula.primitives.block.tile import Tile, each, fill
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, choose, macro
-from tegula.primitives.formulas import Function, Operation, same
+from tegula.primitives.formulas import Function, same
 from tegula.primitives.inputs import Array, Input, Pairs, PolicyChoice, operator_for, segment_offsets, take
+from tegula.primitives.operations import Operation
 from tegula.primitives.programs import output, parameter, program, seed
 from tegula.tuning.policies import Policy
 

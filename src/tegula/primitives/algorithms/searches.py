@@ -72,5 +72,5 @@ def find_bound(
         raise ArgumentError(f"side must be 'left' or 'right', not {side!r}")
     chosen = given.policy("find_bound", policy, type_size=given.size)
     index = index_type(max(given.length, sought.length) * given.element.fields)
-    build = find_bound_program(chosen, index, given.element, order(given.element, descending, less), side == "right")
-    return build(given.data, sought.data)
+    run = find_bound_program(chosen, index, given.element, order(given.element, descending, less), side == "right")
+    return run(given.data, sought.data)

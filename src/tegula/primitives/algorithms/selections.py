@@ -9,9 +9,10 @@ from tegula.primitives.block.chain import chained_over
 from tegula.primitives.block.scan import Term
 from tegula.primitives.block.tile import Tile
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, macro
-from tegula.primitives.formulas import Formula, Function, counting, predicate
-from tegula.primitives.inputs import Array, Pairs, PolicyChoice, one_or_all, take
-from tegula.primitives.programs import output, pair_parameters, parameter, program, results
+from tegula.primitives.formulas import Formula, Function, predicate
+from tegula.primitives.inputs import Array, Pairs, PolicyChoice, take
+from tegula.primitives.operations import counting
+from tegula.primitives.programs import one_or_all, output, pair_parameters, parameter, program, results
 from tegula.tuning.policies import Policy
 
 

@@ -22,7 +22,7 @@ from tegula.primitives.elements import (
     shared,
     typed,
 )
-from tegula.primitives.formulas import Monoid, counting
+from tegula.primitives.operations import Monoid, counting
 from tegula.primitives.programs import scratch
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.dtypes import DataType

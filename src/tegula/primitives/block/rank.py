@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tegula.primitives.block.scan import block_scan
 from tegula.primitives.block.tile import Block, Tile
 from tegula.primitives.elements import Element, Records, Scalar, T, Value, macro, records, registers, shared
-from tegula.primitives.formulas import counting
+from tegula.primitives.operations import counting
 from tegula.tuning.policies import RADIX_BINS
 
 DIGIT_BITS = 8

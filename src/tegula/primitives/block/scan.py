@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tegula.primitives.block.tile import Block
 from tegula.primitives.elements import Columns, Scalar, T, Value, Variable, choose, macro, registers, shared, typed
-from tegula.primitives.formulas import Monoid
+from tegula.primitives.operations import Monoid
 
 Term = Callable[[Scalar], Value]
 """Gives the value of one of the thread's items."""
