@@ -8,6 +8,7 @@ from dataclasses import replace
 from tegula import ir
 from tegula.passes.context import Context
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
+from tegula.passes.tiles import coordinates
 
 LONGEST_BODY = 48
 """Statements in a fused loop. Past this the registers run out, and the C compiler slows down."""
@@ -31,7 +32,7 @@ def fuse(block: ir.Block, context: Context) -> ir.Block:
 
 
 def _without_unit_axes(loop: ir.Parallel) -> ir.Parallel:
-    kept = {var: extent for var, extent in zip(loop.vars, loop.shape, strict=True) if extent > 1}
+    kept = coordinates(loop)
     body = substitute_everywhere(loop.body, {var: ir.Const(0, var.dtype) for var in loop.vars if var not in kept})
     return ir.Parallel(tuple(kept), tuple(kept.values()), body, loc=loop.loc)
 
@@ -77,9 +78,9 @@ def _joined(first: ir.Parallel, second: ir.Parallel, context: Context) -> ir.Par
     if not is_plain(body):
         return None
     before, after = ir.effects(first), ir.effects(second)
-    shared = before.writes & after.touches | after.writes & before.reads
-    accesses = [access for stmt in ir.walk(body) for access in ir.accesses(stmt) if access.buffer.root in shared]
-    for root in shared:
+    common = before.writes & after.touches | after.writes & before.reads
+    accesses = [access for stmt in ir.walk(body) for access in ir.accesses(stmt) if access.buffer.root in common]
+    for root in common:
         (buffer, indices), *others = {(each.buffer, each.args) for each in accesses if each.buffer.root is root}
         if others or buffer.scope in (ir.Scope.GLOBAL, ir.Scope.LOCAL) or not set(first.vars) <= set(indices):
             return None

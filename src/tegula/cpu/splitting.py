@@ -114,9 +114,8 @@ def _masks(body: ir.Block) -> Iterator[ir.Expr]:
             yield stmt.condition
         reaching: set[ir.Expr] = set()
         for node in ir.nodes(*ir.expressions(stmt), skip=lambda node: not node.reads_memory):
-            if (isinstance(node, ir.Load) and node.buffer.scope is ir.Scope.GLOBAL) or not reaching.isdisjoint(
-                node.args
-            ):
+            is_global_load = isinstance(node, ir.Load) and node.buffer.scope is ir.Scope.GLOBAL
+            if is_global_load or not reaching.isdisjoint(node.args):
                 reaching.add(node)
             if isinstance(node, ir.Apply) and node.op == "select" and not reaching.isdisjoint(node.args[1:]):
                 yield node.args[0]

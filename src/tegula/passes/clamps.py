@@ -14,7 +14,7 @@ from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.passes.arithmetic import Arithmetic, is_shallow
 from tegula.passes.facts import Facts
-from tegula.passes.tiles import exposed, movable_tiles, step_effects, steps, sweeps_once, under_masks
+from tegula.passes.tiles import exposed, movable_fragments, step_effects, steps, sweeps_once, under_masks
 
 _Lines = tuple[ir.Buffer, int]
 """The rows, or the columns, of a fragment: the buffer and the axis that numbers them."""
@@ -28,7 +28,7 @@ class Clamps:
     """The flow of tiles in one kernel."""
 
     def __init__(self, kernel: ir.Kernel) -> None:
-        self._tiles = {tile for tile in movable_tiles(kernel) if tile.scope is ir.Scope.FRAGMENT}
+        self._tiles = movable_fragments(kernel)
         self._readers: dict[ir.Buffer, list[ir.Stmt]] = defaultdict(list)
         self._loops: list[tuple[ir.Block, set[ir.Var]]] = []
         """The body of each loop, outer ones first, and the variables that change with its trips."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from tegula import ir
 from tegula.passes.cleanup import is_short
 from tegula.passes.rebind import substitute_everywhere
-from tegula.passes.tiles import movable_tiles, only_store, step_effects, steps, sweeps_once
+from tegula.passes.tiles import count_uses, movable_fragments, only_store, sweeps_once
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,8 @@ def fuse_elementwise(kernel: ir.Kernel) -> ir.Kernel:
     Loads from memory stay where they are: issued together and early, they overlap best. A formula of several whole
     tiles moves past element-wise work only, so that they are not all kept while more tiles are loaded.
     """
-    tiles = {tile for tile in movable_tiles(kernel) if tile.scope is ir.Scope.FRAGMENT}
-    effects = [step_effects(stmt) for stmt in steps(kernel.body)]
-    reads = Counter(buffer for effect in effects for buffer in effect.reads)
-    writes = Counter(buffer for effect in effects for buffer in effect.writes)
+    tiles = movable_fragments(kernel)
+    reads, writes = count_uses(kernel.body)
     single = {tile for tile in tiles if reads[tile] == writes[tile] == 1 and tile.layout is None}
 
     def fuse(block: ir.Block) -> list[ir.Stmt]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 
 from tegula import ir
-from tegula.passes.tiles import movable_tiles, only_store, step_effects, steps
+from tegula.passes.tiles import count_uses, movable_fragments, only_store, steps
 
 
 def fold_zero_fills(kernel: ir.Kernel) -> ir.Kernel:
@@ -48,10 +47,8 @@ def fold_additions(kernel: ir.Kernel) -> ir.Kernel:
     This changes the order of the additions, as Triton does. Products of 8-bit floats are left alone: tensor cores sum
     them in reduced precision, so programs add them up separately on purpose.
     """
-    fragments = {tile for tile in movable_tiles(kernel) if tile.scope is ir.Scope.FRAGMENT}
-    effects = [step_effects(stmt) for stmt in steps(kernel.body)]
-    reads = Counter(buffer for effect in effects for buffer in effect.reads)
-    writes = Counter(buffer for effect in effects for buffer in effect.writes)
+    fragments = movable_fragments(kernel)
+    reads, writes = count_uses(kernel.body)
     sums = {buffer for buffer, count in writes.items() if count > 1}
 
     def is_foldable(product: ir.Matmul) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from math import prod
 
@@ -115,6 +116,19 @@ def movable_tiles(kernel: ir.Kernel) -> set[ir.Buffer]:
     visit(kernel.body, (0, kernel.threads))
     scopes = (ir.Scope.FRAGMENT,) if own_schedule else (ir.Scope.FRAGMENT, ir.Scope.SHARED)
     return {buffer for buffer in groups if buffer.scope in scopes and not buffer.managed} - fixed
+
+
+def movable_fragments(kernel: ir.Kernel) -> set[ir.Buffer]:
+    """The `movable_tiles` that are fragments."""
+    return {tile for tile in movable_tiles(kernel) if tile.scope is ir.Scope.FRAGMENT}
+
+
+def count_uses(block: ir.Block) -> tuple[Counter[ir.Buffer], Counter[ir.Buffer]]:
+    """How many of a block's `steps` read each buffer, and how many write it."""
+    effects = [step_effects(stmt) for stmt in steps(block)]
+    reads = Counter(buffer for effect in effects for buffer in effect.reads)
+    writes = Counter(buffer for effect in effects for buffer in effect.writes)
+    return reads, writes
 
 
 def _is_asynchronous(stmt: ir.Stmt) -> bool:
