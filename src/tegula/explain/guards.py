@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tegula import ir
-from tegula.explain.wording import expression
+from tegula.explain.wording import counted, expression
 from tegula.ir.simplify import simplify
 from tegula.passes.context import Disjoint, Guard
 
@@ -20,6 +20,10 @@ class Guards(NamedTuple):
     """Alignments, equalities, and tensors that do not overlap."""
     bounds: list[str]
     """Inequalities that hold. They are many, and few launches break them."""
+
+    @property
+    def bounds_summary(self) -> str:
+        return f"{counted(len(self.bounds), 'bound')} on sizes, against overflow and wrapping"
 
 
 def sort_guards(answers: Mapping[Guard, bool], grid: Sequence[ir.Expr]) -> Guards:

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from tegula import ir
 from tegula.errors import Loc
 from tegula.explain import wording
-from tegula.explain.markup import Html, Links, tag
+from tegula.explain.markup import COLOURS, Html, Links, colour, tag
 from tegula.layout import FragmentLayout
 from tegula.targets import WARP
 
 Grid = NDArray[np.int64]
 
-_COLOURS = 8
 _CORNER = 16
 _MOST_PICTURES = 16
 _MOST_PATCHES = 2048
@@ -90,7 +89,7 @@ def _warps(warps: Grid) -> Html:
                 y, h = top * height / rows, (bottom - top) * height / rows
                 warp = int(warps[top, left])
                 box = {name: f"{value:.1f}" for name, value in {"x": x, "y": y, "width": w, "height": h}.items()}
-                yield tag(f"rect.c{warp % _COLOURS}", tag("title", f"warp {warp}"), **box)
+                yield tag(f"rect.{colour(warp)}", tag("title", f"warp {warp}"), **box)
                 if min(w, h) >= _ROOM_FOR_A_LABEL:
                     yield tag("text", str(warp), x=f"{x + w / 2:.1f}", y=f"{y + h / 2:.1f}")
 
@@ -108,6 +107,6 @@ def _corner(threads: Grid, registers: Grid) -> Html:
     def cell(place: tuple[int, int]) -> Html:
         thread = int(threads[place])
         title = f"{list(place[len(threads) == 1 :])}: thread {thread}, its element {registers[place]}"
-        return tag(f"i.c{(thread + thread // _COLOURS) % _COLOURS}", str(thread), title=title, data_thread=thread)
+        return tag(f"i.{colour(thread + thread // COLOURS)}", str(thread), title=title, data_thread=thread)
 
     return tag("div.cells", map(cell, places), style=f"grid-template-columns: repeat({width}, auto)")

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from tegula.errors import Loc
 
+COLOURS = 8
+
 
 class Html(str):
     """Markup. Only `tag` and the page's own files make it."""
@@ -21,6 +23,11 @@ def tag(selector: str, /, *content: Content, **attributes: str | int | None) -> 
     given = {"class": " ".join(classes).strip() or None, **attributes}
     listed = "".join(f' {k.replace("_", "-")}="{html.escape(str(v))}"' for k, v in given.items() if v is not None)
     return Html(f"<{name}{listed}>{_rendered(content)}</{name}>")
+
+
+def colour(number: int) -> str:
+    """The class of one of the style sheet's colours, which repeat."""
+    return f"c{number % COLOURS}"
 
 
 def _rendered(content: Content) -> str:

@@ -161,12 +161,12 @@ def _overview(kernel: Explanation, links: Links) -> list[Content]:
 
 
 def _guards(kernel: Explanation) -> Html | None:
-    failed, held, bounds = kernel.guards
-    summary = tag("summary", f"{wording.counted(len(bounds), 'bound')} on sizes, against overflow and wrapping")
+    failed, held, bounds = guards = kernel.guards
+    summary = tag("summary", guards.bounds_summary)
     card = tag(
         "div.card",
         tag("h3", "Guards", tag("small", "a launch for which any of these is untrue gets other code")),
         tag("p.chips", (tag("code.missed", text) for text in failed), (tag("code", text) for text in held)),
         tag("details", summary, tag("p.chips", (tag("code", text) for text in bounds))) if bounds else None,
     )
-    return card if any(kernel.guards) else None
+    return card if any(guards) else None

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from tegula import ir
 from tegula.explain import wording
 from tegula.explain.explanation import Explanation
-from tegula.explain.markup import Html, Links, tag
+from tegula.explain.markup import Html, Links, colour, tag
 from tegula.explain.pipeline import Pipeline, Ring, Role, Step, flattened
-
-_COLOURS = 8
 
 
 def _share(part: int, whole: int) -> str:
@@ -22,7 +20,7 @@ def pipeline_picture(pipeline: Pipeline, links: Links) -> list[Html]:
     largest = max((ring.slots * ring.slot_bytes for ring in pipeline.rings), default=0)
 
     def ring_row(number: int, ring: Ring) -> Html:
-        slot = tag(f"span.c{number % _COLOURS}", wording.size(ring.slot_bytes))
+        slot = tag(f"span.{colour(number)}", wording.size(ring.slot_bytes))
         return tag(
             "tr",
             tag("td", tag("code", ring.name)),
@@ -48,7 +46,7 @@ def _role(role: Role, rings: tuple[Ring, ...], links: Links) -> Html:
             flights = (
                 tag("b.on", title=f"the product into {n} is running") if n in step.running else tag("b") for n in lanes
             )
-            dot = tag(f"span.dot.c{rings.index(step.ring) % _COLOURS}") if step.ring else None
+            dot = tag(f"span.dot.{colour(rings.index(step.ring))}") if step.ring else None
             verb = None if step.inside else tag("span.verb", step.kind)
             text = tag("span.what", dot, wording.shortened(step.text, 4), title=step.text)
             yield tag(
@@ -80,7 +78,7 @@ def memory_picture(kernel: Explanation, links: Links) -> Html:
 
     def row(buffer: ir.Buffer, offset: int) -> Iterator[Html]:
         number, ring = rings.get(buffer, (0, None))
-        slots = [tag(f"span.c{number % _COLOURS}")] * ring.slots if ring else tag("span.plain")
+        slots = [tag(f"span.{colour(number)}")] * ring.slots if ring else tag("span.plain")
         bar = tag(
             "div.slots", slots, style=f"margin-left: {_share(offset, total)}; width: {_share(buffer.nbytes, total)}"
         )

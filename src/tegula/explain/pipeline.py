@@ -166,10 +166,8 @@ class _Reader:
         match stmt:
             case ir.Matmul(a, b, c):
                 self.running += [c.buffer.name] if stmt.asynchronous else []
-                unit, sign = (
-                    "wgmma" if stmt.unit == "wgmma" else "mma.sync",
-                    "=" if stmt.accumulate is ir.FALSE else "+=",
-                )
+                unit = "wgmma" if stmt.unit == "wgmma" else "mma.sync"
+                sign = "=" if stmt.accumulate is ir.FALSE else "+="
                 return self.step("product", f"{unit}  {c.buffer.name} {sign} {_operand(a)} @ {_operand(b)}", stmt)
             case ir.MatmulWait(pending):
                 done = self.running[: max(len(self.running) - pending, 0)]
@@ -178,9 +176,8 @@ class _Reader:
                 del self.running[: len(done)]
                 return step
             case ir.Copy(source, target):
-                text = f"TMA  {source.buffer.root.name} → {target.buffer.root.name}" + ", multicast" * (
-                    stmt.multicast > 1
-                )
+                text = f"TMA  {source.buffer.root.name} → {target.buffer.root.name}"
+                text += ", multicast" * (stmt.multicast > 1)
                 return self.step("store" if stmt.barrier is None else "load", text, stmt, target.buffer)
             case ir.Barrier():
                 return self.step("barrier", "", stmt)

@@ -67,7 +67,7 @@ def _misses(kernel: Explanation) -> Iterator[str]:
 
 
 def _schedule(pipeline: Pipeline, home: Loc) -> Iterator[str]:
-    """The rings, and one trip of the first innermost loop of each role. The page has the rest."""
+    """The rings, and one trip of the longest innermost loop of each role. The page has the rest."""
     for ring in pipeline.rings:
         slots = f"{wording.counted(ring.slots, 'slot')} of {wording.size(ring.slot_bytes)}"
         yield f"  ring {ring.name}: {slots}, filled by {ring.filled_by}"
@@ -88,6 +88,6 @@ def _rows(steps: tuple[Step, ...], home: Loc, indent: str) -> Iterator[tuple[str
 
 
 def _guards(kernel: Explanation) -> list[str]:
-    failed, held, bounds = kernel.guards
-    rest = [f"{wording.counted(len(bounds), 'bound')} on sizes, against overflow and wrapping"] if bounds else []
+    failed, held, bounds = guards = kernel.guards
+    rest = [guards.bounds_summary] if bounds else []
     return _wrapped("; ".join(failed), "  ! ") + _wrapped("; ".join(held + rest), "  ")
