@@ -35,7 +35,7 @@ def test_both_names_give_the_same_modules(run_script):
         assert callable(tilelang.jit)
         assert importlib.metadata.version("triton") == triton.__version__
         assert importlib.util.find_spec("triton.no_such_module") is None
-        assert "torch" not in sys.modules
+        assert not {"torch", "numpy"} & set(sys.modules)
     """
     passes(run_script(script))
 

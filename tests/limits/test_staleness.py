@@ -1,10 +1,13 @@
 """Whatever a kernel takes from the Python around it, the launch after a change sees the change."""
 
+import dataclasses
 import importlib
 import sys
 
 import numpy as np
 import pytest
+
+from tegula.runtime.freshness import Watch
 
 HEADS = {
     "triton": """import tegula.triton as triton, tegula.triton.language as tl
@@ -44,6 +47,20 @@ CHANGES = {
     "an array's element": ("import numpy\nA = numpy.ones(3, 'int32')", "int(A[1])", "A[1] = 2"),
     "a table's length in an attribute": ("import types\nA = types.SimpleNamespace(x=[0])", "len(A.x)", "A.x += [0]"),
     "an attribute by its name": ("class A: size = 1", "getattr(A, 'size')", "A.size = 2"),
+    "an entry's type": ("A = [1]", "1 + isinstance(A[0], float)", "A[0] = 1.0"),
+    "a list in a tuple": ("A = ([1],)", "A[0][0]", "A[0][0] = 2"),
+    "a plain function's nested attribute": ("class A:\n    class B: size = 1\ndef get(): return A.B.size", "get()",
+                                            "A.B.size = 2"),
+    "a plain function's default": ("A = [1]\ndef get(a=A): return a[0]", "get()", "A[0] = 2"),
+    "a partial's global": ("import functools\nA = 1\ndef add(b): return A + b\nget = functools.partial(add, 0)",
+                           "get()", "global A; A = 2"),
+    "a callable object": ("class A:\n    size = 1\n    def __call__(self): return self.size\na = A()", "a()",
+                          "a.size = 2"),
+    "a method's method": ("class A:\n    size = 1\n    def f(self): return self.size\n"
+                          "    def get(self): return self.f()\na = A()", "a.get()", "a.size = 2"),
+    "a special method": ("class A:\n    size = 1\n    def __getitem__(self, k): return self.size\na = A()", "a[0]",
+                         "a.size = 2"),
+    "a constructor's global": ("N = 1\nclass A:\n    def __init__(self): self.size = N", "A().size", "global N; N = 2"),
 }  # fmt: skip
 
 
@@ -60,6 +77,23 @@ def test_a_change_in_the_process(load, language, change):
     assert result(module["launch"]) == 1
     module["change"]()
     assert result(module["launch"]) == 2
+
+
+def test_a_field_that_the_kernel_cannot_read_may_change():
+    @dataclasses.dataclass
+    class Settings:
+        size: int = 1
+        steps: int = 0
+
+        def __call__(self):
+            self.steps += 1
+
+    settings = Settings()
+    watch = Watch(lambda: settings.size)
+    settings()
+    assert watch.is_fresh()
+    settings.size = 2
+    assert not watch.is_fresh()
 
 
 @pytest.mark.parametrize("language", HEADS)

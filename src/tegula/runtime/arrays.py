@@ -11,9 +11,8 @@ from functools import cache
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from tegula import ir
+from tegula.deferred import np
 from tegula.errors import ArgumentError
 from tegula.runtime import dlpack, tracing
 from tegula.toolchain import driver

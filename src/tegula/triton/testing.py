@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from tegula.deferred import np
 from tegula.runtime import locate
 from tegula.runtime.arrays import is_torch
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from tegula import ir
 from tegula.runtime import locate
+from tegula.runtime.freshness import Watch, freeze
 from tegula.tilelang.autotuner.param import AutotuneResult, ProfileArgs
 from tegula.tilelang.backend.target import tegula_target
 from tegula.tilelang.jit.decorator import ABSENT, JITImpl
-from tegula.tilelang.jit.freshness import Watch, freeze
 from tegula.tilelang.jit.kernel import JITKernel
 from tegula.tilelang.profiler import as_list, compare, do_bench
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-import numpy as np
-
 from tegula import ir
+from tegula.deferred import np
 from tegula.ir.simplify import LinearForm, linear_form, simplify
 
 _MOST_POINTS = 1 << 20

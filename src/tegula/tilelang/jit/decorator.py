@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
+from tegula.runtime.freshness import Watch, freeze
 from tegula.tilelang.frontend import functions
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.mistakes import KernelError, OutsideKernel
 from tegula.tilelang.jit import eager
-from tegula.tilelang.jit.freshness import Watch, freeze
 from tegula.tilelang.jit.kernel import JITKernel
 
 ABSENT: Any = inspect.Parameter.empty

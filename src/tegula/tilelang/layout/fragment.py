@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from tegula import ir
+from tegula.deferred import np
 from tegula.layout import Digit, FragmentLayout
 from tegula.tilelang.frontend.buffers import flatten
 from tegula.tilelang.frontend.trace import current

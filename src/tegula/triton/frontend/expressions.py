@@ -12,6 +12,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.errors import CompileError
+from tegula.runtime.freshness import is_users
 from tegula.triton.errors import UnsupportedLanguageConstruct
 from tegula.triton.frontend import tile
 from tegula.triton.frontend.arithmetic import truth
@@ -144,7 +145,7 @@ class Evaluator:
                 return owner
             if isinstance(owner, int | float):
                 owner = tile.to_tensor(owner)
-        changeable = dependencies.may_change(owner) and not isinstance(owner, tuple | Composite)
+        changeable = is_users(owner) and not isinstance(owner, tuple | Composite)
         return plain(dependencies.attribute(owner, node.attr) if changeable else getattr(owner, node.attr))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
@@ -224,7 +225,7 @@ class Evaluator:
         if function is constexpr:
             return constexpr(*args, **kwargs).value
         self.trace.dependencies.follow(function)
-        if function is getattr and self.trace.dependencies.may_change(args[0]) and hasattr(*args[:2]):
+        if function is getattr and is_users(args[0]) and hasattr(*args[:2]):
             return plain(self.trace.dependencies.attribute(*args[:2]))
         return plain(function(*args, **kwargs))
 

@@ -13,7 +13,7 @@ from tegula.triton import knobs
 from tegula.triton.dialect import Dialect
 from tegula.triton.errors import CompilationError, as_triton_error
 from tegula.triton.frontend.dependencies import Dependencies
-from tegula.triton.frontend.parameters import Kind, Parameters
+from tegula.triton.frontend.parameters import Constant, Kind, Parameters
 from tegula.triton.frontend.source import Source
 from tegula.triton.frontend.statements import Frame
 from tegula.triton.frontend.trace import Trace
@@ -61,6 +61,8 @@ def trace_kernel(
             for place, (name, kind) in enumerate(kinds.items()):
                 known = len(parameters.params)
                 arguments[name] = parameters.declare(name, kind, f"a{place}")
+                if isinstance(kind, Constant):
+                    trace.dependencies.follow(kind.value)
                 if name in unspecialized:
                     opaque |= {var for param in parameters.params[known:] for var in param.vars}
             Frame(source, arguments, is_kernel=True).call()

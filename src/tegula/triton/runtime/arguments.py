@@ -11,9 +11,8 @@ from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-
 from tegula import ir
+from tegula.deferred import np
 from tegula.errors import ArgumentError
 from tegula.runtime import tracing
 from tegula.runtime.arrays import adapt, is_torch

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import functools
 import sys
 import sysconfig
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Set
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
+from tegula.deferred import np
 
 _MISSING = object()
 _ATOMS = frozenset((int, str, bool, type(None)))
 _CONTAINERS = (list, dict, set)
 _LARGEST_ARRAY = 1 << 12
 """Bytes. Comparing more at each call would cost more than the launch."""
+_READ_EVERYTHING = frozenset(("__repr__", "__str__", "__eq__", "__hash__", "__getstate__"))
+"""Following these would trace a kernel again whenever any field of an object changed."""
 
 
 def freeze(value: Any) -> Any:
@@ -48,6 +51,14 @@ def _is_library(module: str) -> bool:
     file = getattr(sys.modules.get(top), "__file__", None) or ""
     standard = top in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib")))
     return standard or top in ("tegula", "torch", "numpy")
+
+
+def is_users(owner: object) -> bool:
+    """Whether a module, a class or an instance is the user's own, so that its attributes may change."""
+    if isinstance(owner, ModuleType):
+        return not _is_library(owner.__name__)
+    kind = owner if isinstance(owner, type) else type(owner)
+    return not _is_library(kind.__module__) or (kind is not owner and kind.__name__.endswith("Namespace"))
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -92,6 +103,10 @@ class Watch:
             inherited = (name for name in self._names if name not in instance and hasattr(kind, name))
             self._entries += [(instance, name, _MISSING) for name in inherited]
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._entries or self._cells or self._slots or self._containers)
+
     def is_fresh(self) -> bool:
         """Whether all of it is still the same."""
         for namespace, name, value in self._entries:
@@ -129,15 +144,24 @@ class Watch:
             for item in _items(value):
                 self._visit(item)
         elif isinstance(value, ModuleType | type):
-            if not _is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__):
+            if is_users(value):
                 self._objects.append(vars(value))
-                self._visit(value.__bases__ if isinstance(value, type) else None)
+                if isinstance(value, type):
+                    self._visit_class(value)
         else:
             self._visit_instance(value, type(value), getattr(value, "__dict__", {}))
 
+    def _visit_class(self, kind: type) -> None:
+        """Special methods run without being named. What they assign, as `__init__` does, is no input of theirs."""
+        self._visit(kind.__bases__)
+        for name, method in vars(kind).items():
+            if name.startswith("__") and isinstance(method, FunctionType) and name not in _READ_EVERYTHING:
+                assigned = {step.argval for step in dis.get_instructions(method) if step.opname == "STORE_ATTR"}
+                self._visit_function(method, assigned)
+
     def _visit_instance(self, value: Any, kind: type, attributes: Mapping[str, Any]) -> None:
         self._visit(attributes.get("__wrapped__"))
-        if not _is_library(kind.__module__) or kind.__name__.endswith("Namespace"):
+        if is_users(value):
             self._objects.append(attributes)
             self._instances.append((attributes, kind))
             self._visit(kind)
@@ -145,12 +169,12 @@ class Watch:
                 self._slots.append((value, name, held := getattr(value, name, _MISSING)))
                 self._visit(held)
 
-    def _visit_function(self, function: FunctionType) -> None:
+    def _visit_function(self, function: FunctionType, ignored: Set[str] = frozenset()) -> None:
         self._visit(getattr(function, "__wrapped__", None))
         if _is_library(function.__module__ or ""):
             return
         names = set(_names(function.__code__)) | set(getattr(function, "annotation_names", ()))
-        self._names |= names
+        self._names |= names - ignored
         for name in sorted(names & (function.__globals__.keys() | vars(builtins).keys())):
             self._note(function.__globals__, name)
         for cell in function.__closure__ or ():
