@@ -109,6 +109,8 @@ def _as_feed(copy: ir.Stmt, kernel: ir.Kernel, order: Order, context: Context) -
     slotted = with_slots(buffer, 2).at(ir.index_var("slot", 2), *copy.target.corner.args)
     describe(copy.source, ir.Region(slotted, copy.target.shape, tuple(a + 1 for a in copy.target.axes)), context)
     needs = _dependencies(copy, kernel.thread, order)
+    if wait := next((stmt for stmt in order.waits if order.may_precede(stmt, copy)), None):
+        raise Unsuited(f"it must come after line {wait.loc.line}, which may wait for another block's writes")
     if not all(order.may_read_early(stmt, context) for stmt in order.around if stmt in needs):
         raise Unsuited("the kernel may have written the memory that it reads")
     by_wgmma = all(isinstance(user, ir.Matmul) and user.unit == "wgmma" for user in users)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
 
 from tegula import ir
 from tegula.passes.cleanup import jumps
@@ -29,6 +31,27 @@ def jumps_out(block: ir.Block) -> bool:
     return jumps(block) or holds(block, ir.Return)
 
 
+def awaits_others(stmt: ir.Stmt) -> bool:
+    """Whether reads after a statement must see what other blocks or kernels wrote before they signalled to it."""
+
+    def polls(inner: ir.Stmt) -> bool:
+        if isinstance(inner, ir.Atomic):
+            return inner.result is not None and inner.target.buffer.scope is ir.Scope.GLOBAL
+        return any(isinstance(access, ir.Load) and "volatile" in access.hints for access in ir.accesses(inner))
+
+    match stmt:
+        case ir.Atomic(order="acquire" | "acq_rel" | "seq_cst"):
+            return polls(stmt)
+        case ir.While():
+            return any(map(polls, ir.walk((stmt,))))
+    return isinstance(stmt, ir.Call) and stmt.name == "grid_dependency_wait"
+
+
+def signals_others(stmt: ir.Stmt) -> bool:
+    """Whether a statement tells other blocks or kernels that the writes before it have landed."""
+    return isinstance(stmt, ir.Atomic) and stmt.order in ("release", "acq_rel", "seq_cst")
+
+
 def globals_of(buffers: frozenset[ir.Buffer]) -> list[ir.Buffer]:
     return sorted((buffer for buffer in buffers if buffer.scope is ir.Scope.GLOBAL), key=lambda buffer: buffer.name)
 
@@ -44,6 +67,17 @@ class Order:
         self._effects: dict[ir.Stmt, ir.Effects] = {}
         self._visit(body, ())
         self._place = {stmt: place for place, stmt in enumerate(self.around)}
+
+    def _those_that(self, test: Callable[[ir.Stmt], bool]) -> list[ir.Stmt]:
+        return [s for s in self.around if any(map(test, ir.walk((s,)) if isinstance(s, ir.TileOp) else (s,)))]
+
+    @cached_property
+    def waits(self) -> list[ir.Stmt]:
+        return self._those_that(awaits_others)
+
+    @cached_property
+    def signals(self) -> list[ir.Stmt]:
+        return self._those_that(signals_others)
 
     def _visit(self, block: ir.Block, around: tuple[ir.Stmt, ...]) -> None:
         for stmt in block:

@@ -124,6 +124,8 @@ class _Streamer:
                 if start.low < 0 and start.multiple % side and target.buffer.shape[axis] is not ir.UNBOUNDED:
                     raise Unsuited(f"the tile may start before the beginning of {name}")
             describe(*piece, self.context, store=True)
+            if signal := next((stmt for stmt in self.order.signals if self.order.may_precede(writer, stmt)), None):
+                raise Unsuited(f"it must have landed by line {signal.loc.line}, whose atomic has release order")
             if not self.order.may_write_late(writer, self.context):
                 raise Unsuited(f"the kernel may use {name} again afterwards")
         except Unsuited as reason:
