@@ -179,3 +179,18 @@ def test_a_cpu_runs_the_kernels_natively_and_on_several_threads(target, sample, 
 def test_one_thread_sums_more_floats_than_a_float_can_count(target):
     n = (1 << 24) + (1 << 12)
     assert primitives.segmented_reduce(np.ones(n, np.float32), [0, n]).tolist() == [n]
+
+
+def test_a_python_float_that_a_function_gives_keeps_its_digits_in_float64(small):
+    x = np.array([0.5, -1, 3])
+    steps = np.array([0.1, -1e300, 3])
+    same(small.transform(x, lambda v: v if v > 1 else 0.1 if v > 0 else -1e300), steps)
+    same(small.transform(x, lambda v: (v, 0.1)), np.stack([x, np.full(3, 0.1)], 1))
+    same(small.transform(x, lambda v: 0.1 if v > 0 else 0.2, dtype="float64"), np.array([0.1, 0.2, 0.1]))
+    same(small.transform(x, lambda v: 0.1 if v > 0 else 0.2), np.float32([0.1, 0.2, 0.1]))
+    same(small.adjacent_difference(x, lambda a, b: 0.1 if a > b else 0.2), np.array([0.5, 0.2, 0.1]))
+
+
+def test_a_pending_negation_is_applied(target, device):
+    assert primitives.reduce(torch.ones(1, device=device)) == 1
+    assert primitives.reduce(torch.tensor([1 + 2j], device=device).conj().imag) == -2

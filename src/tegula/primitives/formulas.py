@@ -32,6 +32,8 @@ class Formula:
 
     results: tuple[ir.Expr, ...]
     is_record: bool
+    precise: tuple[ir.Expr, ...] = ()
+    """Until `giving` settles the type: the results with their Python floats as float64, and not as float32."""
 
     def __call__(self, *values: Value) -> Value:
         fields = [expr_of(field) for value in values for field in value]
@@ -45,7 +47,8 @@ class Formula:
         """The formula with its result cast to an element type."""
         if len(self.results) != element.fields:
             raise ArgumentError(f"{what} must give {element.fields} value(s), but gives {len(self.results)}")
-        return Formula(tuple(ir.cast(result, ir.DTYPES[element.dtype]) for result in self.results), bool(element.width))
+        results = self.precise if self.precise and element.dtype == "float64" else self.results
+        return Formula(tuple(ir.cast(result, ir.DTYPES[element.dtype]) for result in results), bool(element.width))
 
     @property
     def element(self) -> Element:
@@ -58,11 +61,20 @@ def _parameter(place: int, dtype: str) -> ir.Var:
     return ir.Var(f"operand_{place}", ir.DTYPES[dtype])
 
 
-def _over_every_path(trace: Trace, run: Callable[[], Any]) -> Any:
-    """What `run` gives, with its branches on the kernel's values taken both ways and joined by selections."""
+def _with_wide_floats(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(map(_with_wide_floats, result))
+    return T.cast(result, "float64") if isinstance(result, float) else result
+
+
+def _over_every_path(trace: Trace, run: Callable[[], Any]) -> tuple[Any, ...]:
+    """What `run` gives, with its branches on the kernel's values taken both ways and joined by selections.
+
+    It comes twice: as it is, and with its Python floats as float64.
+    """
     paths = 0
 
-    def follow(settled: dict[ir.Expr, bool]) -> Any:
+    def follow(settled: dict[ir.Expr, bool]) -> tuple[Any, ...]:
         nonlocal paths
         paths += 1
         answers = dict(settled)
@@ -73,13 +85,12 @@ def _over_every_path(trace: Trace, run: Callable[[], Any]) -> Any:
             return answers.setdefault(condition, True)
 
         trace.answer = answer
-        result = run()
+        versions: tuple[Any, ...] = (result := run()), _with_wide_floats(result)
         while len(answers) > len(settled):
             condition, _ = answers.popitem()
-            result = fieldwise(functools.partial(T.if_then_else, wrap(condition)))(
-                result, follow(answers | {condition: False})
-            )
-        return result
+            select = fieldwise(functools.partial(T.if_then_else, wrap(condition)))
+            versions = tuple(map(select, versions, follow(answers | {condition: False})))
+        return versions
 
     return follow({})
 
@@ -115,9 +126,9 @@ def _trace(function: Function, what: str, elements: tuple[Element, ...], giving:
     trace = Trace(what, Loc(code.co_filename, code.co_firstlineno) if code else NOWHERE)
     with trace.active(), trace.block() as statements:
         try:
-            result = _over_every_path(trace, functools.partial(function, *operands))
-            is_record = isinstance(result, tuple | list)
-            results = tuple(map(expr_of, result if is_record else [result]))
+            versions = _over_every_path(trace, functools.partial(function, *operands))
+            is_record = isinstance(versions[0], tuple | list)
+            results, precise = (tuple(map(expr_of, version if is_record else [version])) for version in versions)
             if statements or not results:
                 raise KernelError(f"{what} must give a value that depends on its arguments alone")
         except Exception as error:
@@ -125,7 +136,7 @@ def _trace(function: Function, what: str, elements: tuple[Element, ...], giving:
             while frames and frames.tb_frame.f_globals is globals():
                 frames = frames.tb_next
             raise reported(error.with_traceback(frames), trace.loc) from None
-    traced = Formula(results, is_record)
+    traced = Formula(results, is_record, precise)
     return traced.giving(giving, what) if giving else traced
 
 

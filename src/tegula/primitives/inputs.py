@@ -113,7 +113,7 @@ def take(name: str, array: Array, records: bool = True) -> Input:
     if is_torch(array):
         if array.is_nested or array.layout is not sys.modules["torch"].strided:
             raise ArgumentError(f"{name} must be a dense tensor, but is sparse or nested")
-        data = array.contiguous()
+        data = array.contiguous().resolve_neg()
     elif isinstance(array, np.ndarray):
         data = np.ascontiguousarray(array)
     else:
