@@ -226,6 +226,20 @@ def bulk_load_from_a_misaligned_column(k, fault):
     k.call("mbarrier_wait", load_tile(k, column=4 - 2 * fault)[1], 0)
 
 
+@planted(r"missing proxy fence: a bulk load, issued by thread 0 .* overwrites element \d+ of shared buffer `tile`")
+def refill_without_a_proxy_fence(k, fault):
+    tile, barrier = load_tile(k)
+    k.call("mbarrier_wait", barrier, 0)
+    k.keep("out", tile[k.tid])  # there
+    if not fault:
+        k.call("fence_proxy_async")
+    k.call("sync_threads")
+    with alone(k):
+        k.call("mbarrier_arrive_expect", barrier, 256)
+        k.call("tma_load", tile.at(0), k.tensor_map(k.input("again", RAMP), (64,)), barrier, 0)  # here
+    k.call("mbarrier_wait", barrier, 1)
+
+
 def store_tile(k, fence=True):
     tile = k.shared("tile", ir.INT32, 32)
     k.store(tile.at(k.tid), k.tid)

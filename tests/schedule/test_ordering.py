@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tegula.tilelang.language as T
-from tegula.runtime import Launcher
+from tegula.runtime import Launcher, Options
 
 pytestmark = pytest.mark.targets("cuda", "emulator")
 TILE, TRIPS = 64, 3
@@ -16,9 +16,9 @@ def whole(device, seed=0):
     return values.half().to(device)
 
 
-def run(kernel, *args):
+def run(kernel, *args, **options):
     """Launch a kernel, and give what was compiled."""
-    launcher = Launcher(kernel.program)
+    launcher = Launcher(kernel.program, Options(**options))
     launcher(*args)
     return launcher.compiled(*args)[0]
 
@@ -81,9 +81,9 @@ def gram_kernel(order=None, cleared=False):
     return kernel
 
 
-def check_gram(device, kernel):
+def check_gram(device, kernel, **options):
     source, out = whole(device), torch.zeros(TILE, TILE, device=device)
-    compiled = run(kernel, source, torch.zeros(1, dtype=torch.int32, device=device), out)
+    compiled = run(kernel, source, torch.zeros(1, dtype=torch.int32, device=device), out, **options)
     assert torch.equal(out, gram(source))
     assert "tma_load" in compiled.source
     return compiled
@@ -92,3 +92,50 @@ def check_gram(device, kernel):
 @pytest.mark.parametrize("order", ["relaxed", "release", "acq_rel"])
 def test_a_store_is_not_left_running_at_a_release(device, order):
     assert ("tma_store" in check_gram(device, gram_kernel(order)).source) == (order == "relaxed")
+
+
+@pytest.mark.parametrize("wgmma", [False, True])
+def test_threads_that_read_a_ring_themselves_fence_before_they_release_it(device, wgmma):
+    source = check_gram(device, gram_kernel(), wgmma=wgmma).source
+    assert source.count("tg_fence_proxy_async();") == (1 if wgmma else 2)  # one is the streamed store's
+
+
+@pytest.mark.parametrize("fenced", [False, True])
+def test_a_buffer_that_the_program_refills_gets_one_fence(device, fenced):
+    @T.prim_func
+    def kernel(source: Rows, out: Rows):
+        with T.Kernel(1, threads=128):
+            tile, full = T.alloc_shared((TILE, TILE), "float16"), T.alloc_barrier(128)
+            for step in T.serial(TRIPS):
+                T.tma_copy(source[step * TILE, 0], tile, barrier=full)
+                T.barrier_arrive(full)
+                T.barrier_wait(full, step % 2)
+                T.copy(tile, out[step * TILE, 0])
+                if fenced:
+                    T.fence_proxy_async()
+
+    source = whole(device)
+    compiled = run(kernel, source, out := torch.zeros_like(source))
+    assert torch.equal(out, source)
+    assert compiled.source.count("tg_fence_proxy_async();") == 1
+
+
+def test_a_bulk_load_may_take_over_the_bytes_of_another_buffer(device):
+    @T.prim_func
+    def kernel(source: Rows, out: Rows):
+        with T.Kernel(1, threads=128):
+            first, second = (T.alloc_shared((TRIPS * TILE, TILE), "float16") for _ in range(2))
+            full = T.alloc_barrier(128)
+            T.copy(source, first)
+            for i, j in T.Parallel(TRIPS * TILE, TILE):
+                out[i, j] = first[i, TILE - 1 - j]
+            T.tma_copy(source, second, barrier=full)
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            for i, j in T.Parallel(TRIPS * TILE, TILE):
+                out[i, j] += second[i, j]
+
+    source = whole(device)
+    compiled = run(kernel, source, out := torch.zeros_like(source))
+    assert torch.equal(out, source + source.flip(1))
+    assert compiled.shared_bytes < 2 * source.nbytes

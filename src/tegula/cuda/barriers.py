@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from tegula import ir
 from tegula.cuda.groups import Group, side_by_side
 from tegula.cuda.hazards import Background, Hazards, Touch, own_touches, summarized, synchronizes_itself, touches
+from tegula.cuda.refills import fence_refills
 from tegula.passes.context import Context
 
 _BLOCK_WIDE = frozenset(
@@ -19,7 +20,8 @@ def place_barriers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Make statements take effect in program order. Expects loops to be laid out and shared memory to be planned."""
     placer = _Placer(kernel)
     body = placer.block(kernel.body, Group(0, kernel.threads)).stmts
-    return replace(kernel, body=_fence_asynchronous_readers(tuple(body), placer.background))
+    kernel = replace(kernel, body=_fence_asynchronous_readers(tuple(body), placer.background))
+    return replace(kernel, body=fence_refills(kernel))  # last, since a fence for readers serves here too
 
 
 @dataclass

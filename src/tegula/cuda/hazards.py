@@ -158,7 +158,7 @@ class Hazards:
         if a.kind == b.kind == "read":
             return False
         if a.buffer.root is not b.buffer.root:
-            return self._share_bytes(a.buffer.root, b.buffer.root)
+            return share_bytes(self.kernel, a.buffer.root, b.buffer.root)
         if a.buffer.root.managed or a.buffer.managed or _users_concern(a, b) or _commute(a, b):
             return False
         if a.buffer is not b.buffer or a.indices is None or b.indices is None:
@@ -171,12 +171,6 @@ class Hazards:
             return True
         return any(not term.vars.isdisjoint(a.scope_left | b.scope_left) for _, term, _ in rule.offsets)
 
-    def _share_bytes(self, a: ir.Buffer, b: ir.Buffer) -> bool:
-        offsets = self.kernel.shared_offsets
-        if a not in offsets or b not in offsets:
-            return False
-        return offsets[a] < offsets[b] + b.nbytes and offsets[b] < offsets[a] + a.nbytes
-
     def _signature(self, touch: Touch) -> Signature | None:
         loop = touch.loop
         if touch.indices is None or (loop and (loop.asynchronous or loop.layout is None)):
@@ -187,6 +181,14 @@ class Hazards:
         if key not in self._signatures:
             self._signatures[key] = signature(*key, self.kernel.thread, self.divergence.varies)
         return self._signatures[key]
+
+
+def share_bytes(kernel: ir.Kernel, a: ir.Buffer, b: ir.Buffer) -> bool:
+    """Whether the plan of shared memory lets two roots overlap."""
+    offsets = kernel.shared_offsets
+    if a not in offsets or b not in offsets:
+        return False
+    return offsets[a] < offsets[b] + b.nbytes and offsets[b] < offsets[a] + a.nbytes
 
 
 def summarized(found: list[Touch]) -> list[Touch]:

@@ -24,7 +24,7 @@ constexpr u32 IN_FLIGHT = (1 << 27) - 1;  // an epoch that nobody knows of
 
 struct Times {
   u32 done = 0;    // the agent's last epoch that happened before
-  u32 fenced = 0;  // its last epoch whose writes a proxy fence has made visible to the copy engine and tensor cores
+  u32 fenced = 0;  // its last epoch whose accesses a proxy fence has put before the copy engine's and tensor cores'
 };
 
 using Clock = std::shared_ptr<const std::vector<Times>>;
@@ -126,7 +126,7 @@ class Engine {
   Announcement news_;
 };
 
-// Makes every write that a thread knows of visible to asynchronous reads that come after it.
+// Puts every access that a thread knows of before the asynchronous ones that come after it.
 class ProxyFence {
  public:
   void pass(Observer& thread) {

@@ -107,6 +107,20 @@ void check_read(const Thread& thread, const Block& block, const Cell& cell, u32 
   }
 }
 
+// A bulk load may overtake the threads' own accesses to its bytes, reads too, unless a proxy fence lies between.
+void check_refill(const Thread& thread, const Block& block, const Cell& cell, u32 offset, Stamp stamp) {
+  const auto check = [&](Stamp earlier) {
+    if (bit(earlier.kind) & (bit(NOTHING) | bit(ASYNC_READ) | bit(ASYNC_WRITE)) || thread.has_fenced(earlier)) return;
+    fail(stamp.site,
+         text("missing proxy fence: a bulk load, issued by %s, overwrites %s, which %s used at @%d@",
+              who(thread).c_str(), element_at(stamp.site, offset).c_str(), doer(*block.cluster, earlier).c_str(),
+              int(earlier.site)),
+         "call fence_proxy_async after that access and before the barrier");
+  };
+  check(cell.write);
+  for (u32 link = cell.later; link; link = block.links[link].next) check(block.links[link].stamp);
+}
+
 // Gives each piece of a chunk its own copy of the chunk's history.
 void split(Block& block, Cell& chunk, Cell* pieces, u32 count) {
   for (Cell* piece = pieces; piece < pieces + count; ++piece) {
@@ -155,6 +169,7 @@ void note_write(const Thread& thread, Block& block, u32 offset, u32 bytes, Stamp
       return;
     }
     if (rival) fail_race(thread, block, at, stamp, *rival);
+    if (stamp.kind == ASYNC_WRITE) check_refill(thread, block, cell, at, stamp);
     while (cell.later) unlink(block, cell, cell.later);
     cell = {stamp, 0, 0, 0, 0, false};
   });

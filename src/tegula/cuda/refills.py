@@ -1,0 +1,59 @@
+"""Proxy fences that keep the copy engine from overtaking the threads' own accesses to the bytes that it fills."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tegula import ir
+from tegula.cuda.hazards import Background, share_bytes
+
+_SIGNALS = ("sync_", "barrier_", "cluster_sync", "cluster_arrive", "grid_sync", "mbarrier_arrive")
+
+
+def _is_bulk(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Copy) and stmt.mode == "bulk"
+
+
+def _may_start_a_load(stmt: ir.Stmt) -> bool:
+    """Whether it is a bulk copy, may tell another thread to start one, or may jump to a statement that does."""
+    if isinstance(stmt, ir.Call):
+        return stmt.name.startswith(_SIGNALS)
+    if isinstance(stmt, ir.Atomic):
+        return stmt.order != "relaxed"
+    return _is_bulk(stmt) or isinstance(stmt, ir.Barrier | ir.Break | ir.Continue)
+
+
+def fence_refills(kernel: ir.Kernel) -> ir.Block:
+    """A thread that has read or written bytes which a bulk load fills must fence before it lets that load start."""
+    loads = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.barrier is not None)
+    targets = {load.target.buffer.root for load in loads}
+    if not targets:
+        return kernel.body
+    heirs = [target for target in targets if not target.managed]  # a managed buffer takes over no other's bytes
+    refilled = targets | {b for b in kernel.shared_offsets if any(share_bytes(kernel, b, heir) for heir in heirs)}
+    copied = not refilled.isdisjoint(Background(kernel.body).copy_targets)
+
+    def uses(stmt: ir.Stmt) -> bool:
+        match stmt:
+            case ir.Copy(mode="bulk") | ir.Matmul(unit="wgmma") | ir.MatmulWait():
+                return False
+            case ir.Call("cp_async_wait"):
+                return copied
+        return not refilled.isdisjoint(ir.own_effects(stmt).touches)
+
+    def visit(block: ir.Block, is_last: bool = False) -> Iterator[ir.Stmt]:
+        user = None
+        for stmt in block:
+            inside = list(ir.walk([stmt]))
+            starts = any(map(_may_start_a_load, inside))
+            if user and starts:
+                yield ir.Call("fence_proxy_async", loc=user.loc)
+            if starts or (isinstance(stmt, ir.Call) and stmt.name == "fence_proxy_async"):
+                user = None
+            opened = starts and not isinstance(stmt, ir.TileOp)
+            yield ir.map_blocks(stmt, visit) if opened else stmt
+            user = stmt if any(map(uses, [stmt] if opened else inside)) else user
+        if user and not is_last:
+            yield ir.Call("fence_proxy_async", loc=user.loc)
+
+    return tuple(visit(kernel.body, is_last=True))
