@@ -31,12 +31,12 @@ def jumps_out(block: ir.Block) -> bool:
     return jumps(block) or holds(block, ir.Return)
 
 
-def awaits_others(stmt: ir.Stmt) -> bool:
+def _awaits_others(stmt: ir.Stmt, used: set[ir.Var]) -> bool:
     """Whether reads after a statement must see what other blocks or kernels wrote before they signalled to it."""
 
     def polls(inner: ir.Stmt) -> bool:
         if isinstance(inner, ir.Atomic):
-            return inner.result is not None and inner.target.buffer.scope is ir.Scope.GLOBAL
+            return inner.result in used and inner.target.buffer.scope is ir.Scope.GLOBAL
         return any(isinstance(access, ir.Load) and "volatile" in access.hints for access in ir.accesses(inner))
 
     match stmt:
@@ -47,7 +47,7 @@ def awaits_others(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Call) and stmt.name == "grid_dependency_wait"
 
 
-def signals_others(stmt: ir.Stmt) -> bool:
+def _signals_others(stmt: ir.Stmt) -> bool:
     """Whether a statement tells other blocks or kernels that the writes before it have landed."""
     return isinstance(stmt, ir.Atomic) and stmt.order in ("release", "acq_rel", "seq_cst")
 
@@ -73,11 +73,13 @@ class Order:
 
     @cached_property
     def waits(self) -> list[ir.Stmt]:
-        return self._those_that(awaits_others)
+        stmts = ir.walk([stmt for stmt, around in self.around.items() if not around])
+        used = {var for stmt in stmts for expr in ir.expressions(stmt) for var in expr.vars}
+        return self._those_that(lambda stmt: _awaits_others(stmt, used))
 
     @cached_property
     def signals(self) -> list[ir.Stmt]:
-        return self._those_that(signals_others)
+        return self._those_that(_signals_others)
 
     def _visit(self, block: ir.Block, around: tuple[ir.Stmt, ...]) -> None:
         for stmt in block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tegula import ir
-from tegula.cuda.schedule.order import Order, awaits_others, independent, is_pipelined, jumps_out
+from tegula.cuda.schedule.order import Order, independent, is_pipelined, jumps_out
 from tegula.cuda.schedule.rings import in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
 from tegula.passes.context import Context
@@ -44,7 +44,7 @@ def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
     for loop in order.around:
         if not isinstance(loop, ir.For) or not is_pipelined(loop) or jumps_out(loop.body):
             continue
-        if wait := next(filter(awaits_others, ir.walk(loop.body)), None):
+        if wait := next((stmt for stmt in order.waits if loop in order.around[stmt]), None):
             reason = f"line {wait.loc.line} may wait for another block's writes"
             context.remark(f"not pipelined with cp.async: {reason}", loop.loc, missed=True)
             continue
