@@ -71,6 +71,13 @@ def test_every_type(device, target, dtype, flip_b):
     assert expected_unit(target, wgmma=flip_b or dtype == "bfloat16") in source
 
 
+@pytest.mark.parametrize(("columns", "wgmma"), [(272, False), (288, True)])
+def test_an_integer_tile_wider_than_one_instruction(device, target, columns, wgmma):
+    """Halves of 136 columns are no shape of an integer `wgmma`, and those of 144 are."""
+    source = check(device, tile=(64, columns, 32), dtype="int8", total="int32", flip_b=True)
+    assert expected_unit(target, wgmma) in source
+
+
 @pytest.mark.parametrize(("dtype", "total"), [("float16", "float16"), ("float64", "float64"), ("int16", "int32")])
 def test_other_accumulators(device, dtype, total):
     check(device, dtype=dtype, total=total)

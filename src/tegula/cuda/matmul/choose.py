@@ -130,8 +130,9 @@ class _Chooser:
         operands = [side for side in (product.a, product.b.transposed()) if side.buffer.scope is ir.Scope.SHARED]
         if product.a.buffer.dtype.bits != 16 and not all(map(runs_along_rows, operands)):
             return "operands that are not 16 bits wide must be contiguous along K, so store B as (N, K)"
-        if product.a.buffer.dtype.is_integer and (width := product.c.shape[1] // warps[1]) > 32 and width % 16:
-            return "integer products need a multiple of 16 columns"
+        piece = shapes.piece_width(product.c.shape[1] // warps[1])
+        if product.a.buffer.dtype.is_integer and piece > 32 and piece % 16:
+            return f"integer products need a multiple of 16 columns in each instruction, not {piece}"
         if shapes.wgmma_registers(product, warps) > self.registers:
             return f"so wide a tile needs more than the {self.registers} registers that each of these threads has"
         if product.c.size > self.gpu.registers_per_multiprocessor:
