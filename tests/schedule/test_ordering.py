@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import tegula.tilelang.language as T
+import tegula.triton.language as tl
+from tegula import triton
 from tegula.runtime import Launcher, Options
 
 pytestmark = pytest.mark.targets("cuda", "emulator")
@@ -60,6 +62,24 @@ def test_a_load_does_not_run_ahead_of_the_wait_for_another_block(device, each_tr
     source, out = whole(device), torch.zeros(TILE, TILE, device=device)
     run(kernel, source, torch.zeros_like(source), torch.zeros(1, dtype=torch.int32, device=device), out)
     assert torch.equal(out, gram(source))
+
+
+@pytest.mark.parametrize("observed", [False, True])
+def test_an_acquire_whose_value_nobody_sees_holds_up_no_load(device, observed):
+    @triton.jit
+    def kernel(source, counts, out, OBSERVED: tl.constexpr):
+        rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+        old = tl.atomic_add(counts, 1)
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(3):
+            tile = tl.load(source + (step * 64 + rows) * 64 + columns)
+            total += tl.dot(tl.trans(tile), tile)
+        tl.store(out + rows * 64 + columns, total + old if OBSERVED else total)
+
+    source, out = whole(device), torch.zeros(TILE, TILE, device=device)
+    compiled = kernel[(1,)](source, torch.zeros(1, dtype=torch.int32, device=device), out, observed)
+    assert torch.equal(out, gram(source))
+    assert ("cp.async.bulk.tensor.2d.shared" in compiled.asm["ptx"]) != observed
 
 
 def gram_kernel(order=None, cleared=False):
@@ -139,3 +159,28 @@ def test_a_bulk_load_may_take_over_the_bytes_of_another_buffer(device):
     compiled = run(kernel, source, out := torch.zeros_like(source))
     assert torch.equal(out, source + source.flip(1))
     assert compiled.shared_bytes < 2 * source.nbytes
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+def test_a_streamed_store_is_fenced_from_an_earlier_store_by_threads(device, cleared):
+    compiled = check_gram(device, gram_kernel(cleared=cleared))
+    assert "tma_store" in compiled.source
+    assert ("fence.proxy.async.global" in compiled.source) == cleared
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_bulk_load_is_fenced_from_stores_by_threads(device, written):
+    @T.prim_func
+    def kernel(source: Rows, passed: Rows, out: Rows):
+        with T.Kernel(1, threads=128):
+            tile, full = T.alloc_shared((TRIPS * TILE, TILE), "float16"), T.alloc_barrier(128)
+            T.copy(source, passed)
+            T.tma_copy(passed if written else source, tile, barrier=full)
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            T.copy(tile, out)
+
+    source = whole(device)
+    compiled = run(kernel, source, torch.zeros_like(source), out := torch.zeros_like(source))
+    assert torch.equal(out, source)
+    assert ("fence.proxy.async.global" in compiled.source) == written

@@ -238,6 +238,7 @@ _plain(
 )
 _plain("mbarrier_wait")
 _plain("fence_proxy_async")
+_plain("fence_proxy_async_global")
 _plain("tma_store_commit", "cp.async.bulk.commit_group;")
 _plain("tma_prefetch", "prefetch.tensormap [$map];", "map map")
 

@@ -12,6 +12,7 @@ from tegula.cuda.lowering import to_threads
 from tegula.cuda.matmul.choose import choose_instructions
 from tegula.cuda.matmul.operands import place_operands
 from tegula.cuda.memory import plan_shared
+from tegula.cuda.proxies import fence_written_tensors
 from tegula.cuda.schedule.plan import schedules
 from tegula.errors import CompileError, ResourceError
 from tegula.passes.cleanup import clean
@@ -34,6 +35,7 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     kernel = clean(place_operands(kernel))
     kernel = choose_instructions(kernel, gpu, context)  # anchors the layouts
     kernel = infer_layouts(kernel, context)  # before scheduling, which must see its conversions and registers
+    kernel = fence_written_tensors(kernel)  # before scheduling, which orders the bulk copies that it makes
     kernel = _first_that_fits(kernel, gpu, context)
     return place_barriers(kernel, context)  # after the memory plan, since buffers share bytes
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from tegula import ir
 from tegula.cuda.groups import Group, side_by_side
 from tegula.cuda.hazards import Background, Hazards, Touch, own_touches, summarized, synchronizes_itself, touches
-from tegula.cuda.refills import fence_refills
+from tegula.cuda.proxies import fence_refills
 from tegula.passes.context import Context
 
 _BLOCK_WIDE = frozenset(

@@ -188,6 +188,7 @@ TG_FN void tg_mbarrier_wait(const void* barrier, u32 parity) {
 
 //: tg_fence_${what}
 //| what ptx = barrier_init mbarrier_init.release.cluster | proxy_async proxy.async.shared::cta
+//| what ptx = proxy_async_global proxy.async.global
 TG_FN void tg_fence_${what}() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.${ptx};" ::: "memory");

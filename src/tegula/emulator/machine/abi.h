@@ -111,6 +111,7 @@ void tg_model_mbarrier_expect(tg_place barrier, unsigned bytes);
 void tg_model_mbarrier_arrive_expect(tg_place barrier, unsigned bytes);
 void tg_model_mbarrier_wait(tg_place barrier, unsigned parity);
 void tg_model_fence_proxy_async();
+void tg_model_fence_proxy_async_global();
 
 #define TG_COORDINATES int c0, int c1 = 0, int c2 = 0, int c3 = 0, int c4 = 0
 void tg_model_tma_load(int rank, tg_place to, const tg_tensor_map* map, tg_place barrier, TG_COORDINATES);

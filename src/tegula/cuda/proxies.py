@@ -1,8 +1,9 @@
-"""Proxy fences that keep the copy engine from overtaking the threads' own accesses to the bytes that it fills."""
+"""Proxy fences that keep the copy engine from overtaking the threads' own accesses to the same bytes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tegula import ir
 from tegula.cuda.hazards import Background, share_bytes
@@ -21,6 +22,22 @@ def _may_start_a_load(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.Atomic):
         return stmt.order != "relaxed"
     return _is_bulk(stmt) or isinstance(stmt, ir.Barrier | ir.Break | ir.Continue)
+
+
+def fence_written_tensors(kernel: ir.Kernel) -> ir.Kernel:
+    """Fence before each of the program's own bulk copies to or from a tensor that threads write too."""
+    stmts = list(ir.walk(kernel.body))
+    if not any(map(_is_bulk, stmts)):
+        return kernel
+    writes = (buffer for stmt in stmts if not _is_bulk(stmt) for buffer in ir.own_effects(stmt).writes)
+    written = {buffer for buffer in writes if buffer.scope is ir.Scope.GLOBAL}
+
+    def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
+        if _is_bulk(stmt) and not written.isdisjoint(ir.effects(stmt).touches):
+            return ir.Call("fence_proxy_async_global", loc=stmt.loc), stmt
+        return stmt
+
+    return replace(kernel, body=ir.transform(kernel.body, rule))
 
 
 def fence_refills(kernel: ir.Kernel) -> ir.Block:
