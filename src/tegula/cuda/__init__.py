@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.cuda.barriers import place_barriers
+from tegula.cuda.calls import check_calls
 from tegula.cuda.collectives import expand_collectives
 from tegula.cuda.copies import expand_copies
 from tegula.cuda.groups import scope_threads
@@ -42,7 +43,9 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
 
 def finish(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """What each thread of a planned kernel does."""
-    return hoist_invariants(to_threads(kernel, gpu, context))
+    kernel = to_threads(kernel, gpu, context)
+    check_calls(kernel, gpu)  # after lowering, which folds operands and drops dead branches
+    return hoist_invariants(kernel)
 
 
 def _check_cluster(kernel: ir.Kernel, gpu: Gpu) -> None:
