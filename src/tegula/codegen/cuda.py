@@ -63,7 +63,7 @@ class CudaPrinter(Printer):
         self.variants: dict[str, intrinsics.Variant] = {}
         self._maps = {tensor_map.var for tensor_map in kernel.tensor_maps}
         calls = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
-        totals = (call.args[0] for call in calls if call.name in ("wgmma_ss", "wgmma_rs"))
+        totals = (arg for call in calls if call.name in ("wgmma_ss", "wgmma_rs") for arg in call.args[:1])
         self._accumulators = {total.buffer.root for total in totals if isinstance(total, ir.Address)}
         self.external_calls: list[str] = []
         self.names.reserve(symbol(kernel), *_USER_TYPES.values())
