@@ -47,6 +47,12 @@ def test_source_leads_back_to_the_file(run_tegula, files, options, line, on_gpu)
     assert ("__global__" in output.read_text()) == on_gpu
 
 
+def test_a_factory_that_needs_arguments_is_named_in_one_line(run_tegula, tmp_path):
+    (source := tmp_path / "factory.py").write_text("import tilelang\n@tilelang.jit\ndef make(m, n): pass\n")
+    done = run_tegula("compile", source, "-o", tmp_path / "out.c")
+    assert done.returncode == 1 and done.stderr.startswith("error: make() is missing the arguments m, n")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -55,6 +55,12 @@ def test_a_mistake_in_a_function_is_shown_at_its_line():
     assert "called from" not in str(caught.value)
 
 
+@pytest.mark.parametrize("function", [lambda v: v in {1, 5}, lambda v: {1: 3}.get(v, 0)])
+def test_a_lookup_by_hash_is_refused(function):
+    with pytest.raises(CompileError, match="a set or a dict"):
+        p.transform(X, function)
+
+
 def test_a_loop_on_the_data_is_refused():
     def collatz(value):
         while value > 1:

@@ -123,6 +123,13 @@ def test_strides_are_bound_and_axes_of_one_element_are_free(programs, zeros):
         launcher(zeros(3, 10)[:, :4], zeros(2, 4))
 
 
+def test_a_pending_negation_is_refused_in_a_warm_launch_too(programs, device):
+    launcher, z = Launcher(programs.scale(allocate=True)), torch.tensor([1 + 2j], device=device)
+    assert launcher(z.imag, 1.0).tolist() == launcher(z.imag, 1.0).tolist() == [2]
+    with pytest.raises(ArgumentError, match="resolve_neg"):
+        launcher(z.conj().imag, 1.0)
+
+
 def test_packed_and_small_types(programs):
     n = programs.size()
     packed = Launcher(programs.report([ir.tensor("w", ir.FLOAT4_E2M1FN, [2, n])], [n]))

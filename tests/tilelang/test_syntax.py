@@ -12,6 +12,19 @@ def ints(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("choices", [{1: 0, 3: 0}, frozenset((1, 3)), range(1, 4, 2), (1, 3)])
+def test_membership_of_a_run_time_value(device, choices):
+    @tilelang.jit
+    def member(out):
+        out: T.Tensor((4,), T.int32)
+        with T.Kernel(4, threads=1) as (block,):
+            out[block] = 1 if block in choices else 2
+
+    member(out := ints([0] * 4, device))
+    assert out.tolist() == [2, 1, 2, 1]
+
+
 def test_loops_branches_and_variables(device):
     @tilelang.jit
     def collatz(starts):

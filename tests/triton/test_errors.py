@@ -29,6 +29,13 @@ def run_time_size(x, n):
     tl.arange(0, n)  # here: tl.constexpr
 
 
+SIZES = {1, 5}
+
+
+def lookup_by_hash(x, n):
+    tl.store(x, n in SIZES)  # here: known only at run time
+
+
 def shapes_differ(x, n):
     tl.arange(0, 4) + tl.arange(0, 8)  # here: [4] and [8]
 

@@ -50,5 +50,5 @@ def lower(kernel: ir.Kernel, cpu: Cpu, context: Context) -> ir.Kernel:
     kernel = clean(replace(kernel, body=body, threads=1))
     kernel = clean(replace(kernel, body=fuse(kernel.body, context)))  # drops the tiles that fusion left unread
     kernel = clean(prefetch(kernel)) if context.options.pipeline else kernel
-    kernel = guard_bounds(kernel, context)  # before loops, which are split where the guards change
+    kernel = guard_bounds(kernel)  # before loops, which are split where the guards change
     return replace(kernel, body=lower_parallel(kernel.body))

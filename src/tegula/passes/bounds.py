@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from tegula import ir
 from tegula.ir.simplify import simplify
-from tegula.passes.context import Context
 from tegula.passes.facts import Facts
 
 
@@ -16,7 +15,7 @@ def in_bounds(access: ir.Access) -> ir.Expr:
     return simplify(ir.all_of(map(simplify, _bounds(access.buffer, access.args))))
 
 
-def guard_bounds(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+def guard_bounds(kernel: ir.Kernel) -> ir.Kernel:
     """Guard each load, store and atomic of a global element by those of its bounds that are not known to hold.
 
     Regions, and addresses that are handed to calls, are left to whoever lowers them.

@@ -104,6 +104,7 @@ def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run |
             script.line(f"{listing(locals_)} = args")
             with script.block(f"if usual := {' and '.join(_form_checks(script, program, form))}"):
                 read_addresses()
+                _check_negations(script, program, form)
         with script.block("except (AttributeError, RuntimeError, ValueError)"):
             script.line("usual = False")
         script.line(f"if not usual: return {script.constant('other_form', other_form)}(*args)")
@@ -135,6 +136,15 @@ def _form_checks(script: Script, program: ir.Program, form: Form) -> list[str]:
         index = form.place.index
         checks.append(f"a{place}.is_cpu" if index is None else f"a{place}.get_device() == {index}")
     return checks
+
+
+def _check_negations(script: Script, program: ir.Program, form: Form) -> None:
+    """PyTorch leaves a negation pending only on `z.conj().imag`, which is never aligned, so few launches ask."""
+    places = [place for place, dtype in enumerate(form.dtypes) if dtype in ("", "float16", "float32", "float64")]
+    buffers = {place: param for place in places if isinstance(param := program.params[place], ir.Buffer)}
+    if buffers:
+        addresses = " | ".join(script.names[address_var(buffer)] for buffer in buffers.values())
+        script.line(f"if ({addresses}) & 15: usual = not ({' or '.join(f'a{place}.is_neg()' for place in buffers)})")
 
 
 def _results(program: ir.Program, binder: Binder) -> str:

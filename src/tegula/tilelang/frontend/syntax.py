@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from tegula import ir
@@ -176,7 +177,7 @@ class Hooks:
         return not known if isinstance(known, bool) else wrap(~known)
 
     def contains(self, value: Any, choices: Any) -> Any:
-        if isinstance(value, PrimExpr) and isinstance(choices, tuple | list | set | range):
+        if isinstance(value, PrimExpr) and (isinstance(choices, tuple | list | set) or _holds_numbers(choices)):
             return wrap(~ir.all_of(binary("ne", value, choice) for choice in choices))
         return value in choices
 
@@ -220,3 +221,8 @@ class Hooks:
                 self.trace.emit(ir.Assert(known, str(message())))
             else:
                 self.trace.requires.append((known, str(message())))
+
+
+def _holds_numbers(choices: Any) -> bool:
+    """A mapping whose keys are expressions is Python's own business."""
+    return isinstance(choices, Collection) and all(isinstance(choice, Real) for choice in choices)

@@ -63,7 +63,11 @@ class PrimExpr:
         return repr(self.expr)
 
     def __hash__(self) -> int:
-        return hash(self.expr.value if isinstance(self.expr, ir.Const) else self.expr)
+        if isinstance(self.expr, ir.Const):
+            return hash(self.expr.value)
+        if tracing() and current().answer:
+            raise KernelError("a set or a dict cannot look up a value of the data", "compare it, as in `v in (1, 5)`")
+        return hash(self.expr)
 
     def __bool__(self) -> bool:
         known = simplify(self.expr)

@@ -23,6 +23,10 @@ ABSENT: Any = inspect.Parameter.empty
 _Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]]
 
 
+class MissingArguments(TypeError):
+    """A call that leaves out an argument with no default."""
+
+
 @dataclass
 class _Family:
     """The kernels for one set of compile-time arguments, by the sizes that their tensors give."""
@@ -128,7 +132,7 @@ class JITImpl:
         """The compile-time arguments by their parameters' names, and all that might name a `T.const`."""
         named = dict(zip(self._settings, settings, strict=True))
         if missing := [name for name, value in named.items() if value is ABSENT]:
-            raise TypeError(f"{self.func.__name__}() is missing the arguments {', '.join(missing)}")
+            raise MissingArguments(f"{self.func.__name__}() is missing the arguments {', '.join(missing)}")
         constants = {name: value for name, value in {**named, **keywords}.items() if value is not None}
         named.update((p.name, keywords) for p in self.signature.parameters.values() if p.kind is p.VAR_KEYWORD)
         return named, constants

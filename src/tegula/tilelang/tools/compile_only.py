@@ -21,6 +21,7 @@ from tegula.tilelang.backend.target import describe_target, target_is_cuda
 from tegula.tilelang.engine import lower
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.jit import JITImpl
+from tegula.tilelang.jit.decorator import MissingArguments
 from tegula.tilelang.transform import PassConfigKey, PassContext
 
 _DEFAULT_ARCH = "sm_80"
@@ -60,7 +61,10 @@ def discover_prim_func(module: ModuleType) -> PrimFunc:
         if isinstance(value, PrimFunc):
             return value
         if isinstance(value, JITImpl):
-            kernel = value.compile()
+            try:
+                kernel = value.compile()
+            except MissingArguments as error:
+                raise _NoKernel(f"{error}; give them defaults, or put a PrimFunc before it in the file") from None
             return kernel.prim_func.with_attr("tilelang_pass_configs", kernel.pass_configs)
     raise _NoKernel(f"no @tilelang.jit kernel or PrimFunc found in {getattr(module, '__file__', module.__name__)}")
 

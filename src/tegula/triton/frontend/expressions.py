@@ -46,8 +46,8 @@ _OPERATORS: Mapping[type[ast.AST], Callable[..., Any]] = {
     ast.NotEq: operator.ne,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
+    ast.In: lambda item, items: _contains(items, item),
+    ast.NotIn: lambda item, items: not _contains(items, item),
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
@@ -228,6 +228,11 @@ class Evaluator:
         if function is getattr and is_users(args[0]) and hasattr(*args[:2]):
             return plain(self.trace.dependencies.attribute(*args[:2]))
         return plain(function(*args, **kwargs))
+
+
+def _contains(items: Any, item: Any) -> bool:
+    """A set or a dict would look a tensor up by its identity, and silently miss it."""
+    return item in (tuple(items) if isinstance(item, tensor) else items)
 
 
 def _connected(values: Iterator[Any], both: bool) -> Any:
