@@ -443,6 +443,7 @@ def test_wgmma(rig, columns, kinds, swizzle, a_from, transposed_b):
         left, name, flags = describe("a", a, a_from == "m"), "wgmma_ss", (int(a_from == "m"),)
     right, sums = describe("b", b, transposed_b), k.registers("d", small(kinds[0], 128, columns // 2))
     k.call("fence_proxy_async")
+    k.call("fence_proxy_async_global")
     k.call("sync_threads")
     k.call("pin", sums.at(0), params=(sums.nbytes // 4,))
     k.call("wgmma_fence")
