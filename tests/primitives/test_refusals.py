@@ -38,6 +38,7 @@ X = np.arange(8, dtype=np.int32)
         (lambda: p.scan(X, initial=1 << 40), "like an element of int32"),
         (lambda: p.scan(X, lambda a, b: (a, b)), "must give 1 value"),
         (lambda: p.histogram(X, 4, 2, 2), "lower < upper"),
+        (lambda: p.histogram(X, 4, 0, 10**400), "must be finite"),
         (lambda: p.histogram(X, 0, 0, 2), "bins must be"),
         (lambda: p.find_bound(X, X, "middle"), "side must be"),
         (lambda: p.batch_memcpy(X, X.copy(), [0, 6], [0, 3], [3, 3]), "copy 1, of 3 elements at 6, does not lie"),

@@ -15,7 +15,6 @@ from tegula import ir
 from tegula.codegen.syntax import tag
 from tegula.cpu.costs import CACHE_LINE
 from tegula.cpu.tiles import copy, fixed
-from tegula.passes.cleanup import pinned_buffers
 from tegula.passes.context import Context
 from tegula.targets import Cpu
 
@@ -54,7 +53,7 @@ def _keep_packed(block: ir.Block) -> ir.Block:
     products = [stmt for stmt in ir.walk(block) if isinstance(stmt, ir.Matmul)]
     if not products:
         return block
-    fixed_form = pinned_buffers(block)
+    fixed_form = ir.pinned_buffers(block)
     fixed_form.update(stmt.target.buffer.root for stmt in ir.walk(block) if isinstance(stmt, ir.Atomic))
     types: dict[ir.Buffer, ir.DType] = {}
     for stmt in products:

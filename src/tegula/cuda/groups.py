@@ -12,7 +12,6 @@ from tegula import ir
 from tegula.cuda.tables import can_tabulate, tabulate
 from tegula.errors import CompileError
 from tegula.ir.simplify import simplify
-from tegula.passes.cleanup import jumps
 from tegula.targets import WARP
 
 _SAME_IN_A_WARP = frozenset({"shuffle", "vote", "ballot"})
@@ -122,7 +121,7 @@ class Divergence:
         return differs and (self.trusting or first_tile_work(stmt) is None)
 
     def _some_leave(self, block: ir.Block) -> bool:
-        branches = (stmt for stmt in block if isinstance(stmt, ir.If) and jumps((stmt,)))
+        branches = (stmt for stmt in block if isinstance(stmt, ir.If) and ir.jumps((stmt,)))
         return any(self.splits(stmt) or self._some_leave(stmt.then + stmt.otherwise) for stmt in branches)
 
     def _visit(self, block: ir.Block, split: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from tegula.ir.buffer import Buffer, Region
 from tegula.ir.expr import FALSE, Access, Address, Expr, Load, Var, nodes, rewrite, substitute
 from tegula.ir.kernel import Kernel
-from tegula.ir.stmt import Block, Combiner, Matmul, Role, Stmt
+from tegula.ir.stmt import Atomic, Block, Break, Combiner, Continue, Copy, For, Matmul, Role, Stmt, Store, While
 
 _S = TypeVar("_S", bound=Stmt)
 _T = TypeVar("_T")
@@ -162,6 +162,28 @@ def _joined(parts: list[Effects]) -> Effects:
     if len(parts) == 1:
         return parts[0]
     return Effects(frozenset().union(*(p.reads for p in parts)), frozenset().union(*(p.writes for p in parts)))
+
+
+def jumps(block: Block) -> bool:
+    """Whether a `Break` or a `Continue` may leave the block."""
+    return any(
+        isinstance(stmt, Break | Continue) or (not isinstance(stmt, For | While) and any(map(jumps, blocks(stmt))))
+        for stmt in block
+    )
+
+
+def pinned_buffers(block: Block) -> set[Buffer]:
+    """The roots whose memory is reached other than by name: through a view, or an address that is passed on."""
+    pinned = {buffer.root for buffer in buffers(block) if buffer.origin}
+    for stmt in walk(block):
+        operands = expressions(stmt)
+        if isinstance(stmt, Store | Atomic):
+            operands = [*stmt.target.args, *operands[1:]]
+        elif isinstance(stmt, Copy | Matmul):
+            places = 2 if isinstance(stmt, Copy) else 3
+            operands = [*(index for corner in operands[:places] for index in corner.args), *operands[places:]]
+        pinned.update(node.buffer.root for node in nodes(*operands) if isinstance(node, Address))
+    return pinned
 
 
 def map_blocks(stmt: _S, change: Callable[[Block], Iterable[Stmt]]) -> _S:

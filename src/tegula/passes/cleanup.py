@@ -23,36 +23,13 @@ def clean(kernel: ir.Kernel) -> ir.Kernel:
     return replace(kernel, body=drop_dead(body))
 
 
-def jumps(block: ir.Block) -> bool:
-    """Whether a `Break` or a `Continue` may leave the block."""
-    return any(
-        isinstance(stmt, ir.Break | ir.Continue)
-        or (not isinstance(stmt, ir.For | ir.While) and any(map(jumps, ir.blocks(stmt))))
-        for stmt in block
-    )
-
-
-def pinned_buffers(block: ir.Block) -> set[ir.Buffer]:
-    """The roots whose memory is reached other than by name: through a view, or an address that is passed on."""
-    pinned = {buffer.root for buffer in ir.buffers(block) if buffer.origin}
-    for stmt in ir.walk(block):
-        operands = ir.expressions(stmt)
-        if isinstance(stmt, ir.Store | ir.Atomic):
-            operands = [*stmt.target.args, *operands[1:]]
-        elif isinstance(stmt, ir.Copy | ir.Matmul):
-            places = 2 if isinstance(stmt, ir.Copy) else 3
-            operands = [*(index for corner in operands[:places] for index in corner.args), *operands[places:]]
-        pinned.update(node.buffer.root for node in ir.nodes(*operands) if isinstance(node, ir.Address))
-    return pinned
-
-
 class _Propagation:
     """One forward walk that puts the values of `Let`s and of local scalars where they are used."""
 
     def __init__(self, body: ir.Block) -> None:
         stores = Counter(stmt.target.buffer for stmt in ir.walk(body) if isinstance(stmt, ir.Store))
         scalars = [buffer for buffer in stores if buffer.scope is ir.Scope.LOCAL and buffer.size == 1]
-        pinned = pinned_buffers(body) if scalars else set()
+        pinned = ir.pinned_buffers(body) if scalars else set()
         self._stores = {buffer: stores[buffer] for buffer in scalars if buffer.root not in pinned}
 
     def block(self, block: ir.Block, values: _Values) -> list[ir.Stmt]:
@@ -154,7 +131,7 @@ def _is_idle(store: ir.Store) -> bool:
 
 def _runs_once(loop: ir.For) -> bool:
     start, stop, step = (ir.cast(bound, ir.INT64) for bound in (loop.start, loop.stop, loop.step))
-    return proves(loop.start < loop.stop) and proves(stop <= start + step) and not jumps(loop.body)
+    return proves(loop.start < loop.stop) and proves(stop <= start + step) and not ir.jumps(loop.body)
 
 
 def drop_dead(body: ir.Block) -> ir.Block:

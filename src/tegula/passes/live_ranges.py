@@ -6,7 +6,6 @@ from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
 from tegula import ir
-from tegula.passes.cleanup import jumps
 from tegula.passes.tiles import is_leaf, movable_tiles, overwritten, step_effects, steps
 
 
@@ -34,7 +33,7 @@ def split_live_ranges(kernel: ir.Kernel) -> ir.Kernel:
     """Rename a fragment or shared buffer wherever it is wholly overwritten and nothing later sees the old value."""
     tiles = movable_tiles(kernel)
     for loop in steps(kernel.body):
-        if isinstance(loop, ir.For | ir.While) and jumps(loop.body):
+        if isinstance(loop, ir.For | ir.While) and ir.jumps(loop.body):
             tiles -= ir.effects(loop).writes
     visits: list[dict[ir.Buffer, _Value]] = []
     _trace(kernel.body, tiles, ChainMap({tile: _Value() for tile in tiles}), visits)

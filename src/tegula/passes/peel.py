@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 
 from tegula import ir
 from tegula.ir.simplify import LinearForm, linear_form, proves, simplify
-from tegula.passes.cleanup import jumps
 from tegula.passes.context import Context
 from tegula.passes.facts import combined, exact_form
 from tegula.passes.rebind import with_new_bindings
@@ -34,7 +33,7 @@ def peel_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Turn each pipelined loop with masks into up to three in a row: masked, unmasked, masked."""
 
     def peel(stmt: ir.Stmt) -> list[ir.Stmt]:
-        if not isinstance(stmt, ir.For) or not stmt.stages or jumps(stmt.body):
+        if not isinstance(stmt, ir.For) or not stmt.stages or ir.jumps(stmt.body):
             return [stmt]
         if any(isinstance(inner, ir.For) and inner.stages for inner in ir.walk(stmt.body)):
             return [stmt]

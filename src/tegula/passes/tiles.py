@@ -8,7 +8,6 @@ from math import prod
 
 from tegula import ir
 from tegula.ir.simplify import simplify
-from tegula.passes.cleanup import pinned_buffers
 
 
 def coordinates(tile: ir.Parallel) -> dict[ir.Var, int]:
@@ -98,7 +97,7 @@ def exposed(block: ir.Block) -> set[ir.Buffer]:
 
 def movable_tiles(kernel: ir.Kernel) -> set[ir.Buffer]:
     """The fragments and shared buffers whose values flow in plain program order, among one group of threads."""
-    fixed = pinned_buffers(kernel.body)
+    fixed = ir.pinned_buffers(kernel.body)
     groups: dict[ir.Buffer, tuple[int, int]] = {}
     own_schedule = kernel.thread in ir.free_vars(kernel.body)
 

@@ -12,7 +12,6 @@ from tegula.cuda.copies import copy_as_parallel
 from tegula.cuda.groups import Group, side_by_side
 from tegula.cuda.inference.sites import Serial, fragments_of, map_sites
 from tegula.errors import CompileError
-from tegula.passes.cleanup import jumps
 from tegula.passes.context import Context
 
 
@@ -81,7 +80,7 @@ def _users(kernel: ir.Kernel) -> dict[ir.Buffer, _Users]:
                 user.bound[group] = None
             if buffer in ir.effects(stmt).writes:
                 user.writers.add(group)
-                user.written_before_a_jump |= jumps((stmt,))
+                user.written_before_a_jump |= ir.jumps((stmt,))
         return [stmt]
 
     map_sites(kernel, note)
@@ -93,7 +92,7 @@ def _lent(block: ir.Block, group: Group, users: dict[ir.Buffer, _Users], context
     for run in side_by_side(block):
         stmts, loc = tuple(run), run[0].loc
         twins: dict[ir.Buffer, ir.Buffer] = {}
-        if group.inside(run[0]) != group and not jumps(stmts):
+        if group.inside(run[0]) != group and not ir.jumps(stmts):
             held = [buffer for buffer in ir.buffers(stmts) if buffer in users and list(users[buffer].bound) == [group]]
             twins = {buffer: replace(buffer, scope=ir.Scope.SHARED, layout=None) for buffer in held}
         written = ir.effects(*stmts).writes

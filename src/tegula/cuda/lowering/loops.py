@@ -14,7 +14,6 @@ from tegula.cuda.lowering.wide import emit_steps
 from tegula.errors import InternalError
 from tegula.ir.simplify import simplify
 from tegula.layout import Digit, FragmentLayout
-from tegula.passes.cleanup import jumps
 from tegula.passes.facts import Facts
 from tegula.passes.rebind import substitute_everywhere
 
@@ -43,7 +42,7 @@ def lower_vectorized(frame: Frame, loop: ir.For, facts: Facts) -> bool:
     trips = ir.cast(loop.stop - loop.start, ir.INT32)
     count = simplify(trips).range
     inner = list(ir.walk(loop.body))
-    if count.low != count.high or count.low < 2 or loop.step is not ir.Const(1, loop.step.dtype) or jumps(loop.body):
+    if count.low != count.high or count.low < 2 or loop.step is not ir.Const(1, loop.step.dtype) or ir.jumps(loop.body):
         return False
     if any(isinstance(stmt, ir.TileOp | ir.Threads | ir.Return) for stmt in inner):
         return False

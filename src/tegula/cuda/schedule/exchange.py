@@ -13,14 +13,13 @@ from tegula import ir
 from tegula.cuda.schedule.order import Order, is_pipelined, jumps_out
 from tegula.cuda.schedule.rings import Exchange, in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
-from tegula.passes.cleanup import pinned_buffers
 from tegula.passes.context import Context
 from tegula.passes.tiles import overwritten
 
 
 def alternate_operands(body: ir.Block, context: Context) -> ir.Block:
     """For the pipelined loops that have a single product."""
-    order, pinned, sides = Order(body), pinned_buffers(body), list[ir.Buffer]()
+    order, pinned, sides = Order(body), ir.pinned_buffers(body), list[ir.Buffer]()
 
     def rule(loop: ir.Stmt) -> ir.Stmt:
         if not isinstance(loop, ir.For) or not is_pipelined(loop) or jumps_out(loop.body):

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cached_property
 
 from tegula import ir
-from tegula.passes.cleanup import jumps
 from tegula.passes.context import Context
 
 
@@ -28,7 +27,7 @@ def is_pipelined(stmt: ir.Stmt) -> bool:
 
 def jumps_out(block: ir.Block) -> bool:
     """Whether control can leave a block other than at its end."""
-    return jumps(block) or holds(block, ir.Return)
+    return ir.jumps(block) or holds(block, ir.Return)
 
 
 def _awaits_others(stmt: ir.Stmt, used: set[ir.Var]) -> bool:

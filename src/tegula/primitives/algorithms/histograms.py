@@ -1,7 +1,7 @@
 """Histograms with bins of equal width."""
 
-import math
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -92,10 +92,9 @@ def histogram(x: Array, bins: int, lower: float, upper: float, *, policy: Policy
     """Count the samples in each of `bins` equal parts of `lower <= x < upper`. The others, and NaN, are left out."""
     given, bins = take("x", x, records=False), whole_number("bins", bins, 1, 1 << 30)
     lower, upper = (bound.item() if hasattr(bound, "item") else bound for bound in (lower, upper))
-    if (
-        not all(isinstance(bound, numbers.Real) for bound in (lower, upper))
-        or not 0 < (upper - lower) * bins < math.inf
-    ):
+    largest = sys.float_info.max
+    finite = all(isinstance(bound, numbers.Real) for bound in (lower, upper)) and max(-lower, upper) <= largest
+    if not finite or not 0 < (upper - lower) * bins <= largest:
         raise ArgumentError(f"lower and upper must be finite numbers with lower < upper, not {lower!r} and {upper!r}")
     bounds: tuple[float, ...] = float(lower), float(upper)
     exact = not given.element.is_float and lower == int(lower) and upper == int(upper)
