@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from tegula import ir
 from tegula.cuda.groups import Group, side_by_side
 from tegula.cuda.hazards import Background, Hazards, Touch, own_touches, summarized, synchronizes_itself, touches
-from tegula.cuda.proxies import fence_refills
+from tegula.cuda.proxies import fence_shared
 from tegula.passes.context import Context
 
 _BLOCK_WIDE = frozenset(
@@ -20,8 +20,7 @@ def place_barriers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Make statements take effect in program order. Expects loops to be laid out and shared memory to be planned."""
     placer = _Placer(kernel)
     body = placer.block(kernel.body, Group(0, kernel.threads)).stmts
-    kernel = replace(kernel, body=_fence_asynchronous_readers(tuple(body), placer.background))
-    return replace(kernel, body=fence_refills(kernel))  # last, since a fence for readers serves here too
+    return fence_shared(replace(kernel, body=tuple(body)), placer.background)
 
 
 @dataclass
@@ -199,45 +198,3 @@ def _barriers_before_continue(block: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
         if isinstance(stmt, ir.Continue):
             yield ir.Barrier(loc=stmt.loc)
         yield ir.map_blocks(stmt, _barriers_before_continue) if isinstance(stmt, ir.If) else stmt
-
-
-def _fence_asynchronous_readers(body: ir.Block, background: Background) -> ir.Block:
-    """The tensor cores and the copy engine see a thread's writes only if it fences them before it synchronizes."""
-    read = set(background.store_sources)
-    for stmt in ir.walk(body):
-        match stmt:
-            case ir.Matmul(a, b, unit="wgmma"):
-                read |= {side.buffer.root for side in (a, b) if side.buffer.scope is ir.Scope.SHARED}
-            case ir.Call("wgmma_descriptor", (ir.Address(buffer),)):
-                read.add(buffer.root)
-
-    def is_plain(stmt: ir.Stmt) -> bool:
-        ordering = ir.Call | ir.Extern | ir.Barrier | ir.InitBarriers | ir.Matmul | ir.Copy | ir.Break | ir.Continue
-        return isinstance(stmt, ir.Parallel) or not any(isinstance(inner, ordering) for inner in ir.walk([stmt]))
-
-    def leaves_writes(stmt: ir.Stmt) -> bool:
-        if isinstance(stmt, ir.Call) and stmt.name == "cp_async_wait":
-            return not read.isdisjoint(background.copy_targets)
-        writes = is_plain(stmt) or (isinstance(stmt, ir.Call) and stmt.name in ("move", "stmatrix"))
-        loops = [inner for inner in ir.walk([stmt]) if isinstance(inner, ir.Parallel)]
-        lands_later = bool(loops) and all(loop.asynchronous for loop in loops)
-        return (
-            writes
-            and not lands_later
-            and not isinstance(stmt, ir.MatmulWait)
-            and not read.isdisjoint(ir.effects(stmt).writes)
-        )
-
-    def visit(block: ir.Block) -> Iterator[ir.Stmt]:
-        writer = None
-        for stmt in block:
-            plain = is_plain(stmt)
-            if writer and not plain:
-                yield ir.Call("fence_proxy_async", loc=writer.loc)
-                writer = None
-            yield stmt if plain else ir.map_blocks(stmt, visit)
-            writer = stmt if leaves_writes(stmt) else writer
-        if writer:
-            yield ir.Call("fence_proxy_async", loc=writer.loc)
-
-    return tuple(visit(body)) if read else body

@@ -1,4 +1,4 @@
-"""Proxy fences that keep the copy engine from overtaking the threads' own accesses to the same bytes."""
+"""Proxy fences that keep the copy engine and the tensor cores from overtaking the threads' own accesses."""
 
 from __future__ import annotations
 
@@ -40,7 +40,55 @@ def fence_written_tensors(kernel: ir.Kernel) -> ir.Kernel:
     return replace(kernel, body=ir.transform(kernel.body, rule))
 
 
-def fence_refills(kernel: ir.Kernel) -> ir.Block:
+def fence_shared(kernel: ir.Kernel, background: Background) -> ir.Kernel:
+    """Fence the threads' accesses to shared memory. Expects the barriers to be placed."""
+    kernel = replace(kernel, body=_fence_asynchronous_readers(kernel.body, background))
+    return replace(kernel, body=_fence_refills(kernel, background))  # last, since a fence for readers serves here too
+
+
+def _fence_asynchronous_readers(body: ir.Block, background: Background) -> ir.Block:
+    """The tensor cores and the copy engine see a thread's writes only if it fences them before it synchronizes."""
+    read = set(background.store_sources)
+    for stmt in ir.walk(body):
+        match stmt:
+            case ir.Matmul(a, b, unit="wgmma"):
+                read |= {side.buffer.root for side in (a, b) if side.buffer.scope is ir.Scope.SHARED}
+            case ir.Call("wgmma_descriptor", (ir.Address(buffer),)):
+                read.add(buffer.root)
+
+    def is_plain(stmt: ir.Stmt) -> bool:
+        ordering = ir.Call | ir.Extern | ir.Barrier | ir.InitBarriers | ir.Matmul | ir.Copy | ir.Break | ir.Continue
+        return isinstance(stmt, ir.Parallel) or not any(isinstance(inner, ordering) for inner in ir.walk([stmt]))
+
+    def leaves_writes(stmt: ir.Stmt) -> bool:
+        if isinstance(stmt, ir.Call) and stmt.name == "cp_async_wait":
+            return not read.isdisjoint(background.copy_targets)
+        writes = is_plain(stmt) or (isinstance(stmt, ir.Call) and stmt.name in ("move", "stmatrix"))
+        loops = [inner for inner in ir.walk([stmt]) if isinstance(inner, ir.Parallel)]
+        lands_later = bool(loops) and all(loop.asynchronous for loop in loops)
+        return (
+            writes
+            and not lands_later
+            and not isinstance(stmt, ir.MatmulWait)
+            and not read.isdisjoint(ir.effects(stmt).writes)
+        )
+
+    def visit(block: ir.Block) -> Iterator[ir.Stmt]:
+        writer = None
+        for stmt in block:
+            plain = is_plain(stmt)
+            if writer and not plain:
+                yield ir.Call("fence_proxy_async", loc=writer.loc)
+                writer = None
+            yield stmt if plain else ir.map_blocks(stmt, visit)
+            writer = stmt if leaves_writes(stmt) else writer
+        if writer:
+            yield ir.Call("fence_proxy_async", loc=writer.loc)
+
+    return tuple(visit(body)) if read else body
+
+
+def _fence_refills(kernel: ir.Kernel, background: Background) -> ir.Block:
     """A thread that has read or written bytes which a bulk load fills must fence before it lets that load start."""
     loads = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.barrier is not None)
     targets = {load.target.buffer.root for load in loads}
@@ -48,7 +96,7 @@ def fence_refills(kernel: ir.Kernel) -> ir.Block:
         return kernel.body
     heirs = [target for target in targets if not target.managed]  # a managed buffer takes over no other's bytes
     refilled = targets | {b for b in kernel.shared_offsets if any(share_bytes(kernel, b, heir) for heir in heirs)}
-    copied = not refilled.isdisjoint(Background(kernel.body).copy_targets)
+    copied = not refilled.isdisjoint(background.copy_targets)
 
     def uses(stmt: ir.Stmt) -> bool:
         match stmt:
