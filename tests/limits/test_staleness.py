@@ -79,6 +79,13 @@ def test_a_change_in_the_process(load, language, change):
     assert result(module["launch"]) == 2
 
 
+def test_an_assertion_in_a_test_file_does_not_lead_into_pytest():
+    def factory(size):
+        assert size % 256 == 0
+
+    assert len(Watch(factory)._entries) < 10
+
+
 def test_a_field_that_the_kernel_cannot_read_may_change():
     @dataclasses.dataclass
     class Settings:

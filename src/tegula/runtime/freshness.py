@@ -16,6 +16,8 @@ from tegula.deferred import np
 _MISSING = object()
 _ATOMS = frozenset((int, str, bool, type(None)))
 _CONTAINERS = (list, dict, set)
+_LIBRARIES = ("tegula", "torch", "numpy", "_pytest")
+"""In a test file, each `assert` is rewritten to call pytest, and from there most of the process can be reached."""
 _LARGEST_ARRAY = 1 << 12
 """Bytes. Comparing more at each call would cost more than the launch."""
 _READ_EVERYTHING = frozenset(("__repr__", "__str__", "__eq__", "__hash__", "__getstate__"))
@@ -50,7 +52,7 @@ def _is_library(module: str) -> bool:
     top = module.partition(".")[0]
     file = getattr(sys.modules.get(top), "__file__", None) or ""
     standard = top in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib")))
-    return standard or top in ("tegula", "torch", "numpy")
+    return standard or top in _LIBRARIES
 
 
 def is_users(owner: object) -> bool:
