@@ -9,11 +9,13 @@ READY := .venv/.ready
 endif
 
 # Any recent PyTorch will do with a GPU, and PyPI's is built for CUDA.
-TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch>=2.11,torch==2.13.0)
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
+TORCH ?= $(if $(GPU),torch>=2.11,torch==2.13.0)
 WORKERS ?= logical
 ARGS ?=
+FIELD ?= build/field
 
-.PHONY: demo test benchmark lint format setup clean
+.PHONY: demo test benchmark field lint format setup clean
 
 demo: $(READY)
 	$(PYTHON) examples/demo.py
@@ -24,6 +26,14 @@ test: $(READY)
 # Needs a GPU, and matplotlib for the chart.
 benchmark: $(READY)
 	$(PYTHON) benchmarks/gpu/run.py --chart docs/speed.svg $(ARGS)
+
+# With a GPU it times every workload beside its own compiler. With none it compiles them all for sm_90.
+field: $(READY) $(FIELD)/libraries.tar.xz
+	$(PYTHON) benchmarks/field/run.py --libraries $(FIELD)/libraries.tar.xz --out $(FIELD)/out \
+		$(if $(GPU),--peer,--compile-only) $(ARGS)
+
+$(FIELD)/libraries.tar.xz: benchmarks/field/sources.toml | $(READY)
+	$(PYTHON) benchmarks/field/gather.py $(FIELD) --downloads $(FIELD)/downloads $(if $(GPU),--peer)
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -40,7 +50,7 @@ setup: $(READY)
 .venv/.ready: pyproject.toml src/tegula_dropin.pth
 	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tegula needs Python 3.11 or later")'
 	test -x .venv/bin/pip || python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[cuda,dev]'
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[cuda,dev,field]'
 	touch $@
 
 clean:
