@@ -6,6 +6,7 @@ Back ends are imported where they are used, since a process that finds its kerne
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -69,6 +70,8 @@ class CompiledKernel:
     """With `flags`, how NVRTC compiles the source. Empty if that is C."""
     flags: tuple[str, ...] = ()
     assembled: nvrtc.Output | None = None
+    hooked: tuple[str, int, str] | None = None
+    """With a hook on the source: the text and the capability that it was given, and the text that it gave."""
 
     @cached_property
     def gpu_code(self) -> nvrtc.Output:
@@ -117,7 +120,13 @@ class Translation:
 
     @cached_property
     def source(self) -> str:
-        """CUDA C++, or C for the CPU."""
+        """CUDA C++ as the user's hook leaves it, or C for the CPU."""
+        hook = self.context.options.hook
+        return hook.rewrite(self.generated, self.gpu.capability) if hook and self.gpu else self.generated
+
+    @cached_property
+    def generated(self) -> str:
+        """The same, before any hook."""
         if self.gpu is None:
             from tegula import cpu
 
@@ -134,7 +143,7 @@ class Translation:
     def assemble(self, source: str | None = None, flags: tuple[str, ...] = ()) -> nvrtc.Output:
         """Run NVRTC on the source or on an annotated copy of it, and remark on what ptxas warns of."""
         assert self.gpu is not None
-        with _blaming(self.lowered):
+        with _blaming(self.lowered, self.source != self.generated):
             output = nvrtc.compile_cuda(source or self.source, self.gpu.arch, self.flags + flags)
         _remark_on_usage(output.usage, self.lowered.loc, self.context)
         return output
@@ -217,6 +226,7 @@ def _compile(translation: Translation, target: Target) -> CompiledKernel:
     kernel, gpu, context = translation.lowered, translation.gpu, translation.context
     text, symbol, assembled = translation.source, "", None
     runs_on: Kind
+    hooked = _hooked(translation, target)
     with _blaming(kernel):
         if gpu is None:
             from tegula import cpu
@@ -248,7 +258,28 @@ def _compile(translation: Translation, target: Target) -> CompiledKernel:
         arch=gpu.arch if gpu else "",
         flags=translation.flags,
         assembled=assembled,
+        hooked=hooked,
     )
+
+
+def _hooked(translation: Translation, target: Target) -> tuple[str, int, str] | None:
+    """Only a GPU runs the text that a hook gives, so elsewhere the hook may change comments and no more."""
+    if (hook := translation.context.options.hook) is None:
+        return None
+    if translation.gpu is None:
+        context = replace(translation.context, guards={}, remarks=[])
+        translation = _translate(translation.written, Target("emulator"), context)
+    assert translation.gpu is not None
+    before, after = translation.generated, translation.source
+    if target.kind != "cuda" and _tokens(before) != _tokens(after):
+        message = f"the hook of {hook.name} changes the CUDA C++ of {translation.written.name}, which needs a GPU"
+        raise CompileError(message, translation.written.loc)
+    return before, translation.gpu.capability, after
+
+
+def _tokens(source: str) -> list[str]:
+    pieces = re.findall(r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|\w+|\S', source)
+    return [piece for piece in pieces if not piece.startswith(("//", "/*"))]
 
 
 def _nvrtc_flags(kernel: ir.Kernel, gpu: Gpu, options: Options) -> tuple[str, ...]:
@@ -272,10 +303,13 @@ def _remark_on_usage(usage: nvrtc.Usage, loc: Loc, context: Context) -> None:
 
 
 @contextmanager
-def _blaming(kernel: ir.Kernel) -> Iterator[None]:
+def _blaming(kernel: ir.Kernel, rewritten: bool = False) -> Iterator[None]:
     try:
         yield
     except host.BuildFailure as failure:
+        if rewritten:
+            message = f"the C++ of {kernel.name} does not compile as the hook left it:\n{failure.log.strip()}"
+            raise CompileError(message, kernel.loc) from None
         raise _rejection(kernel, failure.log) from None
 
 

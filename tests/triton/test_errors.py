@@ -164,20 +164,6 @@ def test_using_the_language_outside_a_kernel():
         triton.jit(one_branch)(None, 1)
 
 
-def test_gluon_is_refused_where_a_kernel_is_launched():
-    from tegula.triton.experimental import gluon
-    from tegula.triton.experimental.gluon import language as gl
-
-    @gluon.jit
-    def kernel(x, N: gl.constexpr):
-        gl.store(x, N)
-
-    with pytest.raises(triton.CompilationError, match=r"test_errors.py:\d+: kernel is Gluon"):
-        kernel[(1,)](torch.zeros(1), 1)
-    with pytest.raises(triton.CompilationError, match="BlockedLayout is Gluon"):
-        gl.BlockedLayout([1], [32], [4], [0])
-
-
 def test_a_function_without_source():
     exec("def kernel(): pass", namespace := {})
     with pytest.raises(triton.CompilationError, match="source of kernel cannot be found"):

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from tegula.dropin.aliases import AliasFinder
+from tegula.dropin.aliases import ALIASES, FALLBACKS, AliasFinder
 from tegula.dropin.torch_watch import TorchWatcher
 
 __all__ = ["activate", "environment", "runs_on_host"]
@@ -29,9 +29,10 @@ def activate() -> None:
     """
     if any(isinstance(finder, AliasFinder) for finder in sys.meta_path):
         return
-    aliases = AliasFinder()
+    aliases = AliasFinder(ALIASES)
     watcher = TorchWatcher(aliases, _serve_cuda if runs_on_host(os.environ.get("TEGULA_TARGET", "")) else None)
     sys.meta_path[:0] = [aliases, watcher]
+    sys.meta_path.append(AliasFinder(FALLBACKS))
     watcher.catch_up()
 
 

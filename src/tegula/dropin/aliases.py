@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution, DistributionFinder
 
 ALIASES = {"triton": "tegula.triton", "tilelang": "tegula.tilelang", "tvm": "tegula.tilelang.tvm"}
+FALLBACKS = {"tvm_ffi": "tegula.tilelang.ffi"}
+"""Other libraries need the real packages of these names, so they are served only where none is installed."""
 
 
 def _within(package: str) -> list[str]:
@@ -27,13 +29,16 @@ class AliasFinder:
 
     hidden = False
 
+    def __init__(self, aliases: dict[str, str]) -> None:
+        self._aliases = aliases
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         top, dot, rest = name.partition(".")
-        if top not in ALIASES:
+        if top not in self._aliases:
             return None
-        real = ALIASES[top] + dot + rest
+        real = self._aliases[top] + dot + rest
         if real in sys.modules:
             found = sys.modules[real].__spec__ or ModuleSpec(real, None)
         elif (spec := importlib.util.find_spec(real)) is not None:
@@ -49,7 +54,7 @@ class AliasFinder:
     def find_distributions(self, context: DistributionFinder.Context) -> Iterator[Distribution]:
         """Answer `importlib.metadata.version("triton")`, without appearing in lists of what is installed."""
         name = (context.name or "").lower()
-        if name in ("triton", "tilelang") and not self.hidden:
+        if name in ("triton", "tilelang") and name in self._aliases and not self.hidden:
             yield _distribution(name)
 
     @contextlib.contextmanager
@@ -81,7 +86,7 @@ class _AliasLoader:
         sys.modules[placeholder.__name__] = importlib.import_module(self._real)
         # Importing a submodule binds it in its package, over a function of the same name (`tilelang.jit`).
         # A submodule that is already known by its other name is not imported again.
-        package = ALIASES[self._top]
+        package = (ALIASES | FALLBACKS)[self._top]
         for name in _within(package):
             sys.modules.setdefault(self._top + name.removeprefix(package), sys.modules[name])
 

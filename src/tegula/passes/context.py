@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tegula import ir
 from tegula.errors import Loc
@@ -13,8 +14,17 @@ from tegula.ir.simplify import linear_form, simplify
 
 
 @dataclass(frozen=True)
+class SourceHook:
+    """The user's function of a kernel's CUDA C++ and the GPU's compute capability, which gives the text to compile."""
+
+    name: str
+    """How the user registered it."""
+    rewrite: Callable[[str, int], str] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Options:
-    """Switches for the compiler's transformations. None of them changes what a kernel means."""
+    """Switches for the compiler's transformations. None but the hook changes what a kernel means."""
 
     tma: bool = True
     wgmma: bool = True
@@ -31,6 +41,7 @@ class Options:
     max_registers: int = 0
     verify: bool = False
     """Check the IR after every pass."""
+    hook: SourceHook | None = None
 
     def in_environment(self) -> Options:
         """These options, less the switches that `TEGULA_DISABLE` names."""
@@ -38,7 +49,8 @@ class Options:
         switches = [name for name, default in vars(Options()).items() if default is True]
         if unknown := [name for name in names if name not in switches]:
             raise ValueError(f"TEGULA_DISABLE takes some of {', '.join(switches)}, not {unknown[0]}")
-        return replace(self, **dict.fromkeys(names, False))
+        changes: dict[str, Any] = dict.fromkeys(names, False)
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,14 @@ class Variants:
         for number in itertools.count():
             if (files := store.read_entry(key := f"{self._key}-{number}")) is None:
                 break
-            if (variant := self._variant(files)).serves(witness):
+            if (variant := self._variant(files)).serves(witness) and self._hook_agrees(variant):
                 return variant, key
         return None, key
+
+    def _hook_agrees(self, variant: Variant) -> bool:
+        """A function is no part of a key, so a hook is asked whether it still makes the same of the same source."""
+        hook, texts = self._options.hook, (kernel.hooked for kernel in variant.kernels if kernel.hooked)
+        return hook is None or all(hook.rewrite(before, capability) == after for before, capability, after in texts)
 
     def _files(self, variant: Variant) -> dict[str, bytes]:
         files, kernels = {}, []

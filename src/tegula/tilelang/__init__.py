@@ -7,7 +7,7 @@ from typing import Any
 from tegula.tilelang import language, layout, math, paths, transform
 from tegula.tilelang.autotuner import autotune
 from tegula.tilelang.cache import clear_cache, disable_cache, enable_cache, is_cache_enabled
-from tegula.tilelang.engine import lower
+from tegula.tilelang.engine import lower, register_c_postproc, register_cuda_postproc, register_hip_postproc
 from tegula.tilelang.env import env
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.jit import JITImpl, JITKernel, compile, jit, par_compile
@@ -23,7 +23,8 @@ __version__ = "0.1.16"
 __all__ = [
     "DataType", "Fragment", "JITImpl", "JITKernel", "Layout", "PassConfigKey", "Profiler", "TensorSupplyType",
     "autotune", "cdiv", "clear_cache", "compile", "disable_cache", "enable_cache", "env", "is_cache_enabled", "jit",
-    "language", "layout", "lower", "math", "next_power_of_2", "par_compile", "set_log_level", "transform",
+    "language", "layout", "lower", "math", "next_power_of_2", "par_compile", "register_c_postproc",
+    "register_cuda_postproc", "register_hip_postproc", "set_log_level", "transform",
 ]  # fmt: skip
 
 paths.install()

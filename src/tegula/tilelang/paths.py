@@ -16,6 +16,7 @@ _SAME_AS = {
     "language": "cuda.language cpu.language language.common language.tir language.tir.op language.tir.ir",
     "language.dtypes": "dtypes",
     "backend.target": "utils.target cuda.target rocm.target",
+    "carver.arch": "carver.arch.arch_base carver.arch.cuda carver.arch.cpu",
     "cuda.intrinsics": """
         intrinsics intrinsics.mma_layout intrinsics.mma_macro_generator intrinsics.utils cuda.language.intrinsics
         cuda.intrinsics.macro cuda.intrinsics.macro.mma_macro_generator

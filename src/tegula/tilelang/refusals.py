@@ -38,7 +38,7 @@ _MODULES = {
     ),
     r"carver\.(template|roller)": ("is not supported", "list the candidates for tilelang.autotune"),
     r"cuda\.intrinsics\.macro\.\w+|intrinsics\.\w+_generator": ("is not supported", "use T.gemm or T.wgmma_gemm"),
-    r"ir|tileop|primitives|analysis|errors|engine\.callback|language\.eager|utils\.language"
+    r"ir|tileop|primitives|analysis|errors|language\.eager|utils\.language"
     r"|cuda\.(op|pipeline|transform)|tvm\.(script|runtime|tirx?\.\w+)": INTERNAL,
 }
 

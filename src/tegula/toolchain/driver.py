@@ -133,6 +133,11 @@ def device(index: int) -> Device:
     return Device(index, name.value.decode(), major * 10 + minor, *sizes)
 
 
+def attribute(index: int, number: int) -> int:
+    """One of a GPU's attributes, by its number in cuda.h."""
+    return _query("cuDeviceGetAttribute", int(number), _query("cuDeviceGet", index))
+
+
 def devices() -> list[Device]:
     """Every visible GPU; none where there is no usable driver."""
     try:

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from tegula.triton import backends, dialect, knobs, language, runtime, testing, tools
+from tegula.triton import backends, dialect, knobs, language, paths, runtime, testing, tools
 from tegula.triton.compiler import compile
 from tegula.triton.errors import CompilationError, InterpreterError, OutOfResources, TritonError
 from tegula.triton.language.declarations import constexpr_function, must_use_result
@@ -22,6 +22,8 @@ __all__ = [
 
 __version__ = dialect.chosen().version
 """The version of Triton whose language this is."""
+
+paths.install()
 
 
 def cdiv(x: Any, y: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -90,9 +89,7 @@ class Driver:
             count = cpu.thread_count() if place.target.kind == "cpu" else emulator.MULTIPROCESSORS
             return {**limits, "warpSize": WARP, "multiprocessor_count": count}
         index = device if isinstance(device, int) else place.index
-        for name, attribute in _ATTRIBUTES.items():
-            driver.call("cuDeviceGetAttribute", ctypes.byref(value := ctypes.c_int()), attribute, index)
-            limits[name] = value.value
+        limits |= {name: driver.attribute(index, number) for name, number in _ATTRIBUTES.items()}
         return {**limits, "warpSize": WARP, "multiprocessor_count": driver.device(index).multiprocessors}
 
 

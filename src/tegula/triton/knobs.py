@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from tegula.triton.errors import TritonError
+
 _T = TypeVar("_T")
 
 
@@ -37,18 +39,68 @@ class _Group:
         """Undo, at the end, what was set in this group meanwhile."""
         knobs = {name: knob for name, knob in vars(type(self)).items() if isinstance(knob, _Knob)}
         saved = {name: os.environ.get(knob.variable) for name, knob in knobs.items()}
+        hooks = dict(vars(self))
         try:
             yield
         finally:
+            for name in [name for name in vars(self) if name.endswith("_hook")]:
+                setattr(self, name, hooks.get(name, getattr(type(self), name, None)))
             for name, text in saved.items():
                 setattr(self, name, text)
+
+
+class HookChain:
+    """Several hooks as one."""
+
+    def __init__(self, reversed: bool = False) -> None:
+        self.calls: list[Callable[..., Any]] = []
+        self.reversed = reversed
+
+    def add(self, hook: Callable[..., Any]) -> None:
+        if hook not in self.calls:
+            self.calls.append(hook)
+        runtime.watches_launches = True
+
+    def remove(self, hook: Callable[..., Any]) -> None:
+        if hook in self.calls:
+            self.calls.remove(hook)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        for hook in self.calls[:: -1 if self.reversed else 1]:
+            hook(*args, **kwargs)
+
+
+class _Refused(HookChain):
+    """A hook into a step that Tegula does not take."""
+
+    def __set_name__(self, group: object, name: str) -> None:
+        self._name = name
+
+    def __set__(self, group: object, hook: object) -> None:
+        if hook is not None and hook is not self:
+            self.add(hook)
+
+    def add(self, hook: object) -> None:
+        raise TritonError(f"knobs.runtime.{self._name} is not supported: Tegula compiles and loads in steps of its own")
 
 
 class _Runtime(_Group):
     debug = _Knob("TRITON_DEBUG", _is_on)
     interpret = False
-    jit_post_compile_hook = None
-    """Never called. Libraries read it in order to chain their own."""
+    jit_cache_hook: Callable[..., Any] | None = None
+    jit_post_compile_hook: Callable[..., Any] | None = None
+    launch_enter_hook: Callable[..., Any] | None = HookChain()
+    launch_exit_hook: Callable[..., Any] | None = HookChain(reversed=True)
+    watches_launches = False
+    """Whether a launch hook was ever set. Until then, launches do not look for one."""
+    kernel_load_start_hook = _Refused()
+    kernel_load_end_hook = _Refused()
+    add_stages_inspection_hook = _Refused()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("launch_enter_hook", "launch_exit_hook"):
+            self.watches_launches = True
 
 
 class _Language(_Group):

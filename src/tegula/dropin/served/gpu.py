@@ -187,6 +187,6 @@ def install() -> None:
         imitate(torch.cuda.nvtx, name, imitation)
 
     torch.Generator, torch.cuda.Event, torch.cuda.Stream = Generator, Event, Stream
-    for scope in (torch.cuda.device, torch.cuda.device_of):
+    for scope in (torch.cuda.device, torch.cuda.device_of, torch.cuda._DeviceGuard):
         scope.__init__ = scope.__enter__ = scope.__exit__ = _nothing
     torch.cuda.CUDAGraph.__new__ = torch.cuda.graph.__init__ = _no_graphs

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar, Token
+from functools import partial
 from typing import Any
 
 from tegula.targets import GPUS
@@ -92,9 +93,31 @@ def target_is_cuda(target: Any) -> bool:
     return bool(describe_target(target)["kind"] == "cuda")
 
 
-def target_is_hopper(target: Any) -> bool:
-    """Whether a target is sm_90."""
-    return target_is_cuda(target) and bool(determine_target(target, return_object=True).arch == "sm_90")
+def _is_among(capabilities: range, target: Any) -> bool:
+    if not target_is_cuda(target):
+        return False
+    arch = describe_target(target).get("arch") or determine_target(target, return_object=True).arch or "sm_90"
+    return int(arch.removeprefix("sm_").rstrip("af")) in capabilities
+
+
+def _from(first: int, stop: int = 1000) -> Callable[[Any], bool]:
+    """The question whether a target is a GPU whose compute capability is in a range."""
+    return partial(_is_among, range(first, stop))
+
+
+target_is_volta, target_is_turing, target_is_ampere = _from(70, 75), _from(75, 80), _from(80, 90)
+target_is_hopper, target_is_sm120 = _from(90, 100), _from(120, 130)
+target_has_ldmatrix, target_has_async_copy, target_has_bulk_copy = _from(75), _from(80), _from(90)
+
+
+def target_has_stmatrix(target: Any, is_m16n8: bool = False) -> bool:
+    """Whether a target has `stmatrix`, or its form for 8-bit matrices."""
+    return _from(100 if is_m16n8 else 90)(target)
+
+
+def target_is_hip(target: Any) -> bool:
+    """Whether a target is an AMD GPU."""
+    return bool(describe_target(target)["kind"] == "hip")
 
 
 def check_cuda_availability() -> bool:

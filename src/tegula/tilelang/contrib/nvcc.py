@@ -32,6 +32,14 @@ def get_cuda_version(cuda_path: str | None = None) -> tuple[int, ...]:
     return tuple(nvrtc.version())
 
 
+get_nvcc_version = get_cuda_version
+
+
+def have_int8(compute_version: str) -> bool:
+    """Whether a compute capability has products of 8-bit integers."""
+    return parse_compute_version(compute_version) >= (6, 1)
+
+
 def have_fp16(compute_version: str) -> bool:
     """Whether a compute capability has float16 arithmetic."""
     return parse_compute_version(compute_version) >= (5, 3)
@@ -55,6 +63,11 @@ def have_tensorcore(compute_version: str | None = None, target: Any = None) -> b
 def have_tma(target: Any = None) -> bool:
     """Whether a target has the bulk copy engine."""
     return parse_compute_version(get_target_compute_version(target)) >= (9, 0)
+
+
+def have_mbarrier(target: Any = None) -> bool:
+    """Whether a target has barriers in shared memory."""
+    return parse_compute_version(get_target_compute_version(target)) >= (8, 0)
 
 
 is_hopper = have_pdl = have_tma

@@ -9,6 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.passes.context import Options
+from tegula.tilelang.engine.callback import source_hook
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.mistakes import KernelError
@@ -96,5 +97,6 @@ def configure(
         producer=not config.get(Key.TL_DISABLE_WARP_SPECIALIZED),
         contract=not any(flag.lstrip("-") == "fmad=false" for flag in flags),
         max_registers=limits[-1] if limits else 0,
+        hook=source_hook(),
     )
     return replace(program, kernels=tuple(map(configured, program.kernels))), options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,8 @@ class JITKernel:
         if execution_backend == "cutedsl":
             raise ValueError("the execution backend cutedsl is not supported: Tegula generates CUDA C++ itself")
         self.program, options = configure(func, out_idx, pass_configs, compile_flags)
+        if tegula_target(target) == "cpu":
+            options = replace(options, hook=None)  # it is for CUDA
         self.prim_func, self.out_idx = func, output_places(func, out_idx)
         self.pass_configs = dict(pass_configs or {})
         self.launcher = Launcher(self.program, options, tegula_target(target))
@@ -98,6 +101,13 @@ class JITKernel:
         for name, text in (("kernel", self.get_kernel_source), ("host", self.get_host_source)):
             if which in (name, "both"):
                 print(text())
+
+    def print_source_code(self, which: str = "kernel", file: str | None = None) -> None:
+        """`show_source` under its older name. With `file`, the source goes there."""
+        if file is None:
+            self.show_source(which)
+        else:
+            self.export_sources(**{"host_path" if which == "host" else "kernel_path": file})
 
     def export_sources(self, kernel_path: str | None = None, host_path: str | None = None) -> None:
         """Write the sources to files."""

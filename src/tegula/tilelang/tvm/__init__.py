@@ -4,6 +4,8 @@ from typing import Any
 
 from tegula.errors import TegulaError as TVMError
 from tegula.tilelang import __version__, refusals, testing, transform
+from tegula.tilelang import ffi as _ffi
+from tegula.tilelang.engine.callback import registry
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.tvm import arith, error, ir, target, tirx
 
@@ -16,4 +18,8 @@ tir = tirx
 
 
 def __getattr__(name: str) -> Any:
+    if name in _ffi.__all__:
+        return getattr(registry(), name)
+    if name == "ffi":
+        return registry()
     return refusals.internal("tvm", name)

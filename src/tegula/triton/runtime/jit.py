@@ -23,6 +23,7 @@ from tegula.triton.frontend.statements import inline
 from tegula.triton.frontend.structures import Composite, leaves
 from tegula.triton.frontend.trace import is_tracing
 from tegula.triton.language.declarations import constexpr_function as constexpr_function
+from tegula.triton.runtime import hooks
 from tegula.triton.runtime.arguments import KernelParam, annotation_word, generate_binder
 from tegula.triton.runtime.specialization import Specialization
 
@@ -143,6 +144,8 @@ class JITFunction(KernelInterface):
             for num, (name, parameter) in enumerate(self.signature.parameters.items())
         ]
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
+        self.launch_metadata = launch_metadata
+        self.pre_run_hooks: list[Callable[..., Any]] = []
         self._by_key: dict[Hashable, Specialization] = {}
         self._by_kinds: dict[Hashable, Specialization] = {}
 
@@ -177,9 +180,19 @@ class JITFunction(KernelInterface):
         return MethodType(self, owner) if isinstance(owner, Composite) else self
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
+        if self.pre_run_hooks or knobs.runtime.watches_launches:
+            return super().__getitem__(grid)
         return MethodType(self._launch, grid)  # quicker than `partial`
 
+    def add_pre_run_hook(self, hook: Callable[..., Any]) -> None:
+        """Have a function called with the arguments of each launch, before it."""
+        self.pre_run_hooks.append(hook)
+
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        if not warmup and knobs.runtime.watches_launches and not tracing.active():
+            return hooks.launch(self, *self._bind(grid, *args, **kwargs))
         if not warmup:
             return self._launch(grid, *args, **kwargs)
         if tracing.active():
@@ -214,7 +227,7 @@ class JITFunction(KernelInterface):
         kinds = tuple(param.kind(arg, self.dialect) for param, arg in zip(self.params, args, strict=True))
         exact = kinds, self._options(options)
         if (kernel := self._by_kinds.get(exact)) is None or not kernel.is_current():
-            kernel = self._by_kinds[exact] = self.build(kinds, options)
+            kernel = self._by_kinds[exact] = hooks.build(self, *exact, lambda: self.build(kinds, options))
         self._by_key[key] = kernel
         return kernel
 
@@ -248,10 +261,13 @@ def jit(
     """Make a function a kernel, which `kernel[grid](*args)` launches and other kernels may call.
 
     `do_not_specialize` names parameters on whose values no compiled code should depend, and `debug` turns on
-    `tl.device_assert`. `version`, `repr`, `launch_metadata` and `noinline` are ignored.
+    `tl.device_assert`. `launch_metadata` adds to what launch hooks are told. `version`, `repr` and `noinline` are
+    ignored.
     """
 
     def decorate(function: Callable[..., Any]) -> JITFunction:
-        return JITFunction(function, version, do_not_specialize, do_not_specialize_on_alignment, debug)
+        return JITFunction(
+            function, version, do_not_specialize, do_not_specialize_on_alignment, debug, launch_metadata=launch_metadata
+        )
 
     return decorate if fn is None else decorate(fn)

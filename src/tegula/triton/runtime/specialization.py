@@ -39,7 +39,7 @@ def launch(grid, {names}):
 
 
 def _whole_grid(grid: Any) -> tuple[Any, ...]:
-    if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3:
+    if not isinstance(grid, tuple | list) or not grid or any(size != 1 for size in grid[3:]):
         raise ArgumentError(f"a grid must be a tuple of one to three sizes, not {grid!r}")
     return (*grid, 1, 1)[:3]
 

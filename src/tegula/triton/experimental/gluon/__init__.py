@@ -3,42 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tegula.errors import Loc
-from tegula.triton.errors import UnsupportedLanguageConstruct
-from tegula.triton.language.declarations import constexpr_function
+from tegula.triton.language.declarations import constexpr_function, must_use_result
+from tegula.triton.paths import Gluon
 from tegula.triton.runtime.jit import JITFunction
 
-__all__ = ["constexpr_function", "jit"]
+__all__ = ["GluonJITFunction", "constexpr_function", "jit", "must_use_result"]
 
 
-def _refuse(what: str, loc: Loc | None = None) -> NoReturn:
-    raise UnsupportedLanguageConstruct(
-        f"{what} is Gluon, which Tegula does not support",
-        loc,
-        "write plain Triton, or TileLang for explicit layouts and schedules",
-    )
+class GluonJITFunction(JITFunction):
+    """A kernel that is refused when it is launched, compiled or called."""
 
-
-@dataclass(frozen=True)
-class Missing:
-    """A name of Gluon's language. It may be imported and passed around, but not called."""
-
-    name: str
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse(self.name)
-
-
-class _Kernel(JITFunction):
     def build(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse(self.__name__, self._source.loc)
+        Gluon(self.__name__).refuse(self._source.loc)
 
-    __call__ = build
+    __call__ = _binder = build
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Make a kernel that is refused when it is launched."""
-    return _Kernel if fn is None else _Kernel(fn)
+    return GluonJITFunction if fn is None else GluonJITFunction(fn)
+
+
+__getattr__ = Gluon("triton.experimental.gluon").__getattr__

@@ -1,0 +1,108 @@
+"""Triton's modules that Tegula does not have. Libraries import them for back ends that they never use, so they load."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from tegula.errors import Loc
+from tegula.triton.errors import UnsupportedLanguageConstruct
+from tegula.triton.frontend import types
+from tegula.triton.frontend.trace import is_tracing
+
+_PACKAGE = "tegula.triton."
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A name that may be imported, passed around, subclassed and used in annotations. A call of it is refused."""
+
+    name: str
+    reason: str
+    hint: str | None = None
+
+    def refuse(self, loc: Loc | None = None) -> NoReturn:
+        raise UnsupportedLanguageConstruct(f"{self.name} {self.reason}", loc, self.hint)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.refuse()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return replace(self, name=f"{self.name}.{name}")
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type, ...]:
+        return ()
+
+    def __or__(self, other: object) -> Missing:
+        return self
+
+    __ror__ = __or__
+
+
+@dataclass(frozen=True)
+class Gluon(Missing):
+    """Modules build layouts and decorate functions as they load, so only a call inside a kernel is refused."""
+
+    reason: str = "is Gluon, which Tegula does not support"
+    hint: str | None = "write plain Triton, or TileLang for explicit layouts and schedules"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            self.refuse()
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(types, name) if name in types.__all__ else super().__getattr__(name)
+
+
+PROTON = "is part of Proton, which Tegula does not have", "use torch.profiler or Nsight"
+_REASONS = {
+    r"profiler\.(context|flags|hooks(\.\w+)?|language|mode|proton|specs|viewer)": PROTON,
+    r"runtime\.interpreter": ("is part of Triton's interpreter", "use `tegula run --target emulator`"),
+    r"language\.extra\.hip(\.(libdevice|utils))?|backends\.amd(\.(compiler|driver))?": (
+        "is for AMD GPUs, which Tegula does not compile for",
+        None,
+    ),
+    r"tools\.(build_extern|compile|disasm|link|mxfp)": ("is a tool that Tegula does not have", None),
+    r"language\.semantic|compiler\.(code_generator|make_launcher)|runtime\.(build|_allocation|_async_compile)"
+    r"|backends\.(driver|nvidia(\.(compiler|driver))?)|_utils": (
+        "is one of Triton's internals",
+        "Tegula has a compiler and a runtime of its own",
+    ),
+}
+
+
+def missing(path: str) -> Missing | None:
+    """What stands for the module at a path below `triton`, if Triton has one there and Tegula does not."""
+    if path.startswith("experimental.gluon."):
+        return Gluon(f"triton.{path}")
+    found = (Missing(f"triton.{path}", *why) for pattern, why in _REASONS.items() if re.fullmatch(pattern, path))
+    return next(found, None)
+
+
+class _Finder:
+    """Comes last among the finders, so it sees only the paths that have no file."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> Any:
+        if name.startswith(_PACKAGE) and missing(name.removeprefix(_PACKAGE)):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Take the usual empty module."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        stand_in = missing(module.__name__.removeprefix(_PACKAGE))
+        assert stand_in is not None
+        vars(module)["__getattr__"] = stand_in.__getattr__
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder())

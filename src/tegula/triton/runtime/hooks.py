@@ -1,0 +1,69 @@
+"""Calling the hooks of `knobs.runtime`, with the arguments that Triton gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from tegula.triton import knobs
+from tegula.triton.device import active
+from tegula.triton.errors import TritonError
+from tegula.triton.frontend.parameters import Constant, Kind
+from tegula.triton.frontend.program import LaunchOptions
+
+if TYPE_CHECKING:
+    from tegula.triton.compiler.compiler import CompiledKernel
+    from tegula.triton.runtime.jit import JITFunction
+    from tegula.triton.runtime.specialization import Specialization
+
+
+def build(
+    function: JITFunction, kinds: Sequence[Kind], options: LaunchOptions, work: Callable[[], Specialization]
+) -> Specialization:
+    """Translate a kernel, between `jit_cache_hook` and `jit_post_compile_hook`."""
+    before, after = knobs.runtime.jit_cache_hook, knobs.runtime.jit_post_compile_hook
+    if not (before or after):
+        return work()
+    told = _description(function, kinds, options)
+    if before and before(**told):
+        raise TritonError(f"jit_cache_hook asks to skip the compilation of {function.__name__}, which is not supported")
+    kernel = work()
+    if after:
+        after(**told)
+    return kernel
+
+
+def _description(function: JITFunction, kinds: Sequence[Kind], options: LaunchOptions) -> dict[str, Any]:
+    constants = {(place,): kind.value for place, kind in enumerate(kinds) if isinstance(kind, Constant)}
+    spellings = ("constexpr" if isinstance(kind, Constant) else str(kind) for kind in kinds)
+    signature, name = dict(zip(function.arg_names, spellings, strict=True)), function.__qualname__
+    key = f"{signature} {constants} {options}"
+    facts = {"key": key, "signature": signature, "constants": constants, "device": active.get_current_device()}
+    return {
+        "key": key,
+        "repr": f"{name}[num_warps={options.num_warps}, num_stages={options.num_stages}]({signature})",
+        "fn": SimpleNamespace(module=function.__module__, name=name, jit_function=function),
+        "compile": {**facts, **asdict(options), "is_warmup": False},
+        "is_manual_warmup": False,
+        "already_compiled": False,
+    }
+
+
+def launch(function: JITFunction, kernel: Specialization, grid: Any, values: Sequence[Any]) -> CompiledKernel:
+    """Launch, between `launch_enter_hook` and `launch_exit_hook`."""
+
+    def get() -> dict[str, Any]:
+        facts = {"name": function.__name__, "function": None, "stream": active.get_current_stream()}
+        if function.launch_metadata is not None:
+            metadata = kernel.compile(*kernel.arguments(grid, *values)).metadata
+            facts |= function.launch_metadata(grid, metadata, dict(zip(function.arg_names, values, strict=True)))
+        return facts
+
+    if before := knobs.runtime.launch_enter_hook:
+        before(SimpleNamespace(get=get))
+    compiled = kernel.launch(grid, *values)
+    if after := knobs.runtime.launch_exit_hook:
+        after(SimpleNamespace(get=get))
+    return compiled
