@@ -202,6 +202,7 @@ def _for_the_user(work: Callable[[], _T]) -> _T:
 def _translate(written: ir.Kernel, target: Target, context: Context) -> Translation:
     from tegula import passes
     from tegula.ir.verify import verify
+    from tegula.passes.subnormals import flush_subnormals
 
     def checked(kernel: ir.Kernel) -> ir.Kernel:
         if context.options.verify:
@@ -209,6 +210,8 @@ def _translate(written: ir.Kernel, target: Target, context: Context) -> Translat
         return kernel
 
     kernel = passes.optimize(checked(written), context, all_regions=target.kind == "cpu")
+    if context.options.flush_subnormals and target.kind != "cuda":
+        kernel = flush_subnormals(kernel)
     if target.kind == "cpu":
         from tegula import cpu
 
@@ -283,7 +286,7 @@ def _tokens(source: str) -> list[str]:
 
 
 def _nvrtc_flags(kernel: ir.Kernel, gpu: Gpu, options: Options) -> tuple[str, ...]:
-    flags = () if options.contract else ("--fmad=false",)
+    flags = ("--fmad=false",) * (not options.contract) + ("--ftz=true",) * options.flush_subnormals
     # Warps that trade registers among themselves would wait for ever under a lower cap than they planned for.
     trading = (isinstance(stmt, ir.Call) and stmt.name == "set_max_registers" for stmt in ir.walk(kernel.body))
     if options.max_registers <= 0 or any(trading):

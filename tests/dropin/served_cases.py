@@ -176,3 +176,16 @@ def test_tensors_without_storage():
     x = torch.eye(3, device="cuda")
     assert on_gpu(x.to_sparse().to_dense())
     assert torch.vmap(torch.sum)(x).tolist() == [1, 1, 1]
+
+
+def test_the_body_of_a_custom_op_sees_the_gpu():
+    @torch.library.custom_op("served::padded", mutates_args=())
+    def padded(x: torch.Tensor, count: int = 1) -> torch.Tensor:
+        result = torch.cat([x, torch.zeros(count, device=x.device)])
+        assert result.is_cuda == x.is_cuda
+        return result
+
+    padded.register_autograd(lambda _, gradient: (gradient[:2], None))
+    x = torch.ones(2, device="cuda", requires_grad=True)
+    padded(x).sum().backward()
+    assert on_gpu(x.grad) and on_gpu(torch.ops.served.padded(x, count=2)) and not on_gpu(padded(torch.ones(2)))

@@ -65,6 +65,8 @@ class Job:
 
             os.environ["TEGULA_TARGET"] = "emulator" if self.options.compile_only else "cuda"
             dropin.activate()
+            if self.options.compile_only:
+                generated.imitate(self.options.card)
         elif library.language == "tilelang":
             sys.path.insert(0, str(scratch / "peer"))
         stubs.use(scratch / "libraries" / library.folder)

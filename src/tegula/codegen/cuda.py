@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tegula import ir
 from tegula.codegen import intrinsics, syntax
-from tegula.codegen.library import GPU_FILES, Library
+from tegula.codegen.library import GPU_FILES, PROVIDED_HEADERS, Library
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
 from tegula.codegen.syntax import Code, Level, c_type, storage_type
@@ -23,11 +23,7 @@ _USER_TYPES = {
     ir.FLOAT8_E5M2: "fp8_e5_t",
 }
 """What the user's C++ calls the narrow floats."""
-_PROVIDED_HEADERS = re.compile(
-    r"^[ \t]*#[ \t]*include[ \t]*[<\"](?:cuda(?:_runtime|_fp16|_bf16)?\.h|c?stdint(?:\.h)?|c?math(?:\.h)?"
-    r"|c?stdio(?:\.h)?|tl_templates/cuda/common\.h)[>\"]",
-    re.MULTILINE,
-)
+_PROVIDED = re.compile(rf"^[ \t]*#[ \t]*include[ \t]*[<\"](?:{PROVIDED_HEADERS.pattern})[>\"]", re.MULTILINE)
 _CONSTRAINT_TYPES = {"c": "u16", "h": "u16", "r": "u32", "l": "u64", "f": "float", "d": "double"}
 
 
@@ -87,7 +83,7 @@ class CudaPrinter(Printer):
 
     def user_code(self) -> list[str]:
         """The user's C++, after what it and the calls of it expect CUDA's and TileLang's headers to define."""
-        sources = [_PROVIDED_HEADERS.sub("", source) for source in self.kernel.sources]
+        sources = [_PROVIDED.sub("", source) for source in self.kernel.sources]
         expected = _user_library().text_for("\n".join([*sources, *self.external_calls]))
         return [text.strip("\n") for text in (expected, *sources) if text]
 

@@ -26,6 +26,12 @@ GPU_FILES = (_SUPPORT / "common.h", _SUPPORT / "gpu.h", _SUPPORT / "gpu_memory.h
 HOST_FILES = (_SUPPORT / "common.h", _SUPPORT / "host.h", _SUPPORT / "host_memory.h")
 """The same functions for the host's C or C++ compiler."""
 
+PROVIDED_HEADERS = re.compile(
+    r"cuda(_runtime(_api)?|_fp16|_bf16|_fp8)?\.h|c(stdint|stddef|stdio|stdlib|string|math|float|limits|assert)"
+    r"|(stdint|stddef|stdio|stdlib|string|math|float|limits|assert)\.h|type_traits|tl_templates/cuda/\w+\.h"
+)
+"""The headers that users' C++ need not find, since `user.h` has what is commonly wanted of them."""
+
 _TOKEN = re.compile(r'//.*|^#line .*|"(?:\\.|[^"\\\n])*"|\b([A-Za-z_]\w*)', re.MULTILINE | re.ASCII)
 _COLUMN = re.compile(r"\$\{(\w+)\}")
 

@@ -24,7 +24,7 @@ class SourceHook:
 
 @dataclass(frozen=True)
 class Options:
-    """Switches for the compiler's transformations. None but the hook changes what a kernel means."""
+    """Switches for the compiler's transformations. Only the rounding ones and the hook can change a result."""
 
     tma: bool = True
     wgmma: bool = True
@@ -38,6 +38,8 @@ class Options:
     recover_regions: bool = True
     contract: bool = True
     """Let the C compiler fuse a multiplication and an addition, which rounds once instead of twice."""
+    flush_subnormals: bool = False
+    """Have float32 arithmetic take, and give, zero in place of a subnormal number."""
     max_registers: int = 0
     verify: bool = False
     """Check the IR after every pass."""

@@ -17,6 +17,7 @@ _GPU_WITHIN_TORCH = torch.device("cpu")
 _CPU = torch.device("cpu")
 _Base = torch._C.TensorBase
 _ONLY_NAME_A_DEVICE = (torch.device, torch._C._nn._parse_to)
+_OWN_OPS = ("aten::", "prim::", "prims::", "profiler::", "quantized::")
 _SHARE_THEIR_SOURCE = (torch.as_tensor, torch.asarray)
 
 
@@ -118,7 +119,7 @@ def _serve(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         kwargs["device"] = _CPU
     # Taken before the call, which may give an input other memory (`parameter.data = ...`).
     given = [_storage(tensor) for tensor in inputs] if to_gpu else []
-    result = function(*args, **kwargs)
+    result = _call(function, args, kwargs)
     if named is not None and function in _SHARE_THEIR_SOURCE:
         if args and isinstance(args[0], torch.Tensor):
             return _transfer(args[0], result, to_gpu)
@@ -126,6 +127,20 @@ def _serve(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if to_gpu:  # views, and results written in place, stay where they were
         mark(new for new in tensors_in([result]) if not any(_storage(new) is storage for storage in given))
     return result
+
+
+def _call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """PyTorch turns the mode off for the call, but the body of a custom op is the program's own code again."""
+    is_packet = isinstance(function, torch._ops.OpOverloadPacket)
+    if not (is_packet or isinstance(function, torch._ops.OpOverload)):
+        return function(*args, **kwargs)
+    op: Any = function
+    if (op._qualified_op_name if is_packet else op.name()).startswith(_OWN_OPS):
+        return function(*args, **kwargs)
+    if is_packet:
+        op = getattr(op, torch._C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
+    with Serving():
+        return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
 
 
 def _is_index(args: tuple[Any, ...]) -> bool:

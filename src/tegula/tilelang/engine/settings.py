@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tegula import ir
 from tegula.passes.context import Options
 from tegula.tilelang.engine.callback import source_hook
+from tegula.tilelang.engine.flags import Flags
+from tegula.tilelang.engine.headers import Headers
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.mistakes import KernelError
@@ -42,13 +44,13 @@ def _with_outputs(program: ir.Program, places: list[int]) -> ir.Program:
     return replace(program, params=params, allocated=program.allocated + outputs, results=outputs)
 
 
-def _approximate(node: ir.Expr) -> ir.Expr:
+def _approximate(exact: Collection[str], node: ir.Expr) -> ir.Expr:
     """Fast math. `T.ieee_fdiv` and its kin stay exact: they mark their result by an unfused product with one."""
     match node:
         case ir.Apply("mul_rn", (ir.Apply("fast_div" | "fast_sqrt" as op, operands), ir.Const(1.0))):
             return ir.apply(op.removeprefix("fast_"), *operands)
-    if isinstance(node, ir.Apply) and node.dtype is ir.FLOAT32 and f"fast_{node.op}" in ir.OPERATORS:
-        return ir.apply(f"fast_{node.op}", *node.args)
+        case ir.Apply(op, operands) if node.dtype is ir.FLOAT32 and f"fast_{op}" in ir.OPERATORS and op not in exact:
+            return ir.apply(f"fast_{op}", *operands)
     return node
 
 
@@ -61,13 +63,17 @@ def _unsynchronized(body: ir.Block) -> ir.Block:
     return ir.replace_buffers(body, managed)
 
 
-def _words(flags: Any) -> list[str]:
-    return [word for flag in ([flags] if isinstance(flags, str) else flags or ()) for word in shlex.split(flag)]
-
-
-def _definitions(flags: list[str]) -> tuple[str, ...]:
-    pairs = (flag[2:].partition("=") for flag in flags if flag.startswith("-D"))
-    return tuple(f"#define {name} {value if equals else 1}\n" for name, equals, value in pairs)
+def _sources(kernel: ir.Kernel, flags: Flags) -> tuple[str, ...]:
+    """The kernel's C++, after the macros and the headers that the flags name. One that calls none needs none."""
+    if not any(isinstance(stmt, ir.Extern) for stmt in ir.walk(kernel.body)):
+        return ()
+    headers = Headers(flags.folders)
+    try:
+        texts = "\n".join(flags.macros), *map(headers.forced, flags.headers), *map(headers.expanded, kernel.sources)
+    except KernelError as error:
+        error.loc = kernel.loc
+        raise
+    return tuple(filter(None, texts))
 
 
 def configure(
@@ -78,25 +84,27 @@ def configure(
         raise KernelError(f"expected a function marked @T.prim_func, not a {type(func).__name__}")
     given = {**func.attrs.get("tilelang_pass_configs", {}), **(pass_configs or {})}
     config = {str(key): value for key, value in given.items()}
-    sources = func.attrs.get("tilelang_compile_flags"), compile_flags, config.get(Key.TL_DEVICE_COMPILE_FLAGS)
-    flags = [word for source in sources for word in _words(source)]
-    fast = config.get(Key.TL_ENABLE_FAST_MATH, config.get(Key.TL_DISABLE_FAST_MATH) is False)
-    fast = fast or any(flag.lstrip("-") == "use_fast_math" for flag in flags)
+    flags = Flags()
+    for source in func.attrs.get("tilelang_compile_flags"), compile_flags, config.get(Key.TL_DEVICE_COMPILE_FLAGS):
+        flags.read(source)
+    fast = flags.fast_math or config.get(Key.TL_ENABLE_FAST_MATH, config.get(Key.TL_DISABLE_FAST_MATH) is False)
+    exact = {op for op in ir.OPERATORS if flags.switches.get(f"prec-{op}", not fast)}
+    approximate = partial(ir.rewrite, rule=partial(_approximate, exact))
 
     def configured(kernel: ir.Kernel) -> ir.Kernel:
-        body = ir.map_exprs(kernel.body, lambda expr: ir.rewrite(expr, _approximate)) if fast else kernel.body
+        body = kernel.body if exact == ir.OPERATORS.keys() else ir.map_exprs(kernel.body, approximate)
         body = _unsynchronized(body) if config.get(Key.TL_DISABLE_THREAD_STORAGE_SYNC) else body
-        return replace(kernel, body=body, sources=kernel.sources and _definitions(flags) + kernel.sources)
+        return replace(kernel, body=body, sources=_sources(kernel, flags))
 
     places = output_places(func, out_idx)
     program = _with_outputs(func.program, places) if places and not func.program.results else func.program
-    limits = [int(flag.partition("=")[2]) for flag in flags if flag.lstrip("-").startswith("maxrregcount=")]
     options = Options(
         tma=not config.get(Key.TL_DISABLE_TMA_LOWER),
         wgmma=not config.get(Key.TL_DISABLE_WGMMA),
         producer=not config.get(Key.TL_DISABLE_WARP_SPECIALIZED),
-        contract=not any(flag.lstrip("-") == "fmad=false" for flag in flags),
-        max_registers=limits[-1] if limits else 0,
+        contract=flags.switches.get("fmad", True),
+        flush_subnormals=flags.switches.get("ftz", False),
+        max_registers=flags.max_registers,
         hook=source_hook(),
     )
     return replace(program, kernels=tuple(map(configured, program.kernels))), options
