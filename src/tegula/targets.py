@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 WARP = 32
 WARPGROUP = 128
+SHARED_RESERVED = 1024
+"""The shared memory that the driver keeps for each block."""
 
 
 @dataclass(frozen=True)

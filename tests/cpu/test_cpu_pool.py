@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 from tegula import ir
 from tegula.errors import KernelFault, LaunchError, Loc
@@ -91,3 +92,20 @@ def test_blocks_may_wait_for_earlier_ones_or_for_all_if_each_has_a_thread(sketch
         build.emit(*[arrive] * (not everyone))
     build.launcher()(total := np.zeros(1, np.int32))
     assert total[0] == blocks
+
+
+def test_helpers_treat_subnormals_as_the_caller_does():
+    build, rows = ir.Builder(), ir.tensor("rows", ir.FLOAT32, (1024, WIDTH))
+    blocks = tuple(ir.index_var(name, extent) for name, extent in zip("xyz", (1024, 1, 1), strict=True))
+    with build.parallel((WIDTH,)) as (i,):
+        build.store(rows.at(blocks[0], i), rows[blocks[0], i] * 2)
+    kernel = ir.Kernel("twice", (ir.Const(1024), ir.ONE, ir.ONE), blocks, 32, ir.index_var("t", 32), build.finish())
+    twice = Launcher(ir.Program("twice", (rows,), (kernel,)), target="cpu")
+    for flushing in (False, True, True, False):
+        bits = np.ones((1024, WIDTH), np.int32)
+        flushed = torch.set_flush_denormal(flushing) and flushing
+        try:
+            twice(bits.view(np.float32))
+        finally:
+            torch.set_flush_denormal(False)
+        assert (bits == (0 if flushed else 2)).all()

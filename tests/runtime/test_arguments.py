@@ -61,12 +61,6 @@ def test_a_wrong_tensor_is_named_even_after_a_good_launch(scale, zeros, spoil, m
         scale(zeros(8), spoil(zeros), 1.0)
 
 
-def test_a_tensor_whose_memory_was_freed(scale):
-    (x := torch.zeros(8)).untyped_storage().resize_(0)
-    with pytest.raises(ArgumentError, match="`x` has elements but no memory"):
-        scale(x, torch.zeros(8), 1.0)
-
-
 def test_the_count_of_arguments(scale, zeros):
     scale(zeros(8), zeros(8), 1.0)
     with pytest.raises(ArgumentError, match=r"scale takes 3 arguments \(x, y, factor\), but got 2"):
@@ -123,11 +117,12 @@ def test_strides_are_bound_and_axes_of_one_element_are_free(programs, zeros):
         launcher(zeros(3, 10)[:, :4], zeros(2, 4))
 
 
-def test_a_pending_negation_is_refused_in_a_warm_launch_too(programs, device):
+@pytest.mark.parametrize("negated", [lambda z: z.conj().imag, lambda z: z.real._neg_view()])
+def test_a_pending_negation_is_refused_in_a_warm_launch_too(programs, device, negated):
     launcher, z = Launcher(programs.scale(allocate=True)), torch.tensor([1 + 2j], device=device)
-    assert launcher(z.imag, 1.0).tolist() == launcher(z.imag, 1.0).tolist() == [2]
+    assert [launcher(part, 1.0).item() for part in (z.real, z.imag, z.real)] == [1, 2, 1]
     with pytest.raises(ArgumentError, match="resolve_neg"):
-        launcher(z.conj().imag, 1.0)
+        launcher(negated(z), 1.0)
 
 
 def test_packed_and_small_types(programs):

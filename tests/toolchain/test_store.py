@@ -1,7 +1,9 @@
 """The disk cache under fire."""
 
 import errno
+import fcntl
 import os
+import pwd
 import signal
 import subprocess
 import sys
@@ -114,9 +116,39 @@ def test_the_least_recently_used_go_first(monkeypatch):
 
 def test_clearing_spares_what_is_not_ours(folder):
     store.write_entry("key", FILES)
-    (folder / "notes.txt").write_text("mine")
+    home = store.entry_path("key").parent
+    mine = [folder / "notes.txt", home / "src" / "main.py", home / ".git" / "HEAD"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+        os.utime(path.parent, (0, 0))
     assert [entry.key for entry in store.clear()] == ["key"]
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+
+
+def test_a_lock_whose_holder_never_ends_is_passed(monkeypatch):
+    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 0.05)
+    with store.locked(store.digest(["parts"])):
+        assert store.cached(["parts"], lambda: b"built") == b"built"
+
+
+def test_a_file_system_without_locks(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert [store.cached(["parts"], lambda data=data: data) for data in (b"1", b"2")] == [b"1", b"1"]
+
+
+@pytest.mark.parametrize("named", ["", "~/kernels"])
+def test_a_user_with_no_home_gets_a_temporary_folder(monkeypatch, tmp_path, named):
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TEGULA_CACHE_DIR", named)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    store.write_entry("key", FILES)
+    assert store.read_entry("key") == FILES and store.root().parent == tmp_path
 
 
 def test_turned_off(folder, monkeypatch):

@@ -12,7 +12,7 @@ from tegula.errors import KernelFault, LaunchError, Loc, describe
 from tegula.toolchain import host, store
 
 MOST_THREADS = 1024
-_POOL_FLAGS = ("-O2", "-pthread")
+_POOL_FLAGS = ("-O2", "-pthread", "-lm")
 
 
 class _Fault(ctypes.Structure):

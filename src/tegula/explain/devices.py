@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tegula.compiler import Target
 from tegula.runtime import Place, calls
-from tegula.targets import SM_90, WARP, Gpu
+from tegula.targets import SHARED_RESERVED, SM_90, WARP, Gpu
 from tegula.toolchain import driver
 
 _TYPICAL = {80: ("A100", 108), 86: ("RTX 3090", 82), 89: ("RTX 4090", 128), 90: ("H100 SXM", 132)}
@@ -15,7 +15,7 @@ _MOST_BLOCKS = {80: 32, 86: 16, 89: 24, 90: 32}
 _SCHEDULERS = 4
 """Each has its own share of a multiprocessor's registers."""
 _REGISTER_GRAIN = 256
-_SHARED_GRAIN, _SHARED_RESERVED = 128, 1024
+_SHARED_GRAIN = 128
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def block_limits(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> d
     if registers:
         per_warp = _rounded(registers * WARP, _REGISTER_GRAIN)
         limits["registers"] = gpu.registers_per_multiprocessor // _SCHEDULERS // per_warp * _SCHEDULERS // warps
-    limits["shared memory"] = gpu.shared_per_multiprocessor // _rounded(shared_bytes + _SHARED_RESERVED, _SHARED_GRAIN)
+    limits["shared memory"] = gpu.shared_per_multiprocessor // _rounded(shared_bytes + SHARED_RESERVED, _SHARED_GRAIN)
     return limits | {"block slots": _MOST_BLOCKS[gpu.capability]}
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import itertools
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 from typing import Any
@@ -55,9 +56,17 @@ class Array:
         return 0 in self.shape or all(extent == 1 or stride == usual for extent, stride, usual in dense)
 
     def new_empty(self, shape: tuple[int, ...], dtype: str) -> Array:
-        """A new tensor of the same library, on the same device."""
-        array = adapt(_empty_like(self, shape, dtype))
-        assert array is not None
+        """A new tensor of the same library, on the same device. What the library gives is not taken on trust."""
+        on_gpu = self.device.startswith("cuda:") and not is_torch(self.owner)
+        with driver.current(int(self.device[5:])) if on_gpu else contextlib.nullcontext():  # CuPy has no other say
+            made = _empty_like(self, shape, dtype)
+        try:
+            if (array := adapt(made)) is None:
+                raise BufferError(f"it is a {type(made).__name__}")
+            _check_output(array, shape, dtype, self.device)
+        except BufferError as error:
+            asked = f"{type(self.owner).__module__.partition('.')[0]} was asked for an output of {dtype} {shape}"
+            raise ArgumentError(f"{asked} on {self.device}, and gave one that cannot be used: {error}") from None
         return array
 
 
@@ -95,6 +104,20 @@ def span(tensor: Any) -> tuple[int, int]:
     size = tensor.itemsize
     reaches = [(extent - 1) * stride * size for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return start + sum(min(reach, 0) for reach in reaches), start + sum(max(reach, 0) for reach in reaches) + size
+
+
+def lacks_memory(tensor: Any) -> bool:
+    """Whether a tensor has elements that no memory holds, as when its storage is freed, shrunk or fake."""
+    if isinstance(tensor, Pointer) or 0 in tensor.shape:
+        return False
+    if not is_torch(owner := tensor.owner if isinstance(tensor, Array) else tensor):
+        return not tensor.data_ptr()
+    try:
+        storage = owner.untyped_storage()
+        start = 0 if storage.device.type == "meta" else storage.data_ptr()
+    except RuntimeError:
+        return True
+    return not start or span(owner)[1] > start + storage.nbytes()
 
 
 def packing(wanted: ir.DType, given: str) -> int | None:
@@ -184,7 +207,11 @@ def _from_interface(owner: Any, interface: dict[str, Any], dtype: np.dtype[Any],
 
 
 def _from_dlpack(owner: Any) -> Array:
-    capsule, tensor, read_only = dlpack.export(owner)
+    try:
+        capsule, tensor, read_only = dlpack.export(owner)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:  # JAX's tracers, and its deleted arrays
+        reason = str(error).partition("\n")[0]
+        raise BufferError(f"it does not give its memory ({reason})") from None
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _row_major(shape)
     if tensor.device_type in dlpack.CUDA_DEVICES:
@@ -197,14 +224,26 @@ def _from_dlpack(owner: Any) -> Array:
 
 def _from_wrapper(wrapper: Any) -> Array | None:
     """An object with `data_ptr()` that stands for its `base` tensor, as Triton's reinterpreted tensors do."""
-    if (array := adapt(getattr(wrapper, "base", None))) is not None:
-        array.address = wrapper.data_ptr()
-    return array
+    if not isinstance(address := wrapper.data_ptr(), int | np.integer):
+        raise BufferError("its address is no number, as when a tracer stands in for a tensor")
+    array = adapt(getattr(wrapper, "base", None))
+    return array and replace(array, address=int(address))
 
 
 def _numpy_type(name: str) -> Any:
-    name = "uint8" if name == _FLOAT4_PAIR else name
+    name = {_FLOAT4_PAIR: "uint8", "bool": "bool_"}.get(name, name)
     return getattr(np, name, None) or getattr(importlib.import_module("ml_dtypes"), name)
+
+
+def _check_output(array: Array, shape: tuple[int, ...], dtype: str, device: str) -> None:
+    if array.dtype not in (dtype, "uint8" if dtype == _FLOAT4_PAIR else dtype):
+        raise BufferError(f"it has {array.dtype}" + " (JAX needs `jax_enable_x64`)" * dtype.endswith("64"))
+    if array.shape != shape or not array.is_contiguous():
+        raise BufferError(f"it has shape {array.shape} and strides {array.strides}")
+    if array.device != device and array.nbytes:
+        raise BufferError(f"it is on {array.device}")
+    if array.read_only:
+        raise BufferError("it is read-only")
 
 
 def _empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Any:

@@ -13,10 +13,13 @@ from tegula import ir
 from tegula.errors import ArgumentError, CompileError
 from tegula.ir.evaluate import convert
 from tegula.ir.simplify import simplify
-from tegula.runtime.arrays import Pointer, storage_type
+from tegula.runtime.arrays import lacks_memory, storage_type
 from tegula.runtime.script import Script, listing
 
 _FLOAT32_MAX = 3.4028234663852886e38
+_LARGEST_OFFSET = 1 << 40
+"""A tensor with no memory gives its offset as its address. Few real addresses are as low."""
+NO_MEMORY = "has elements but no memory"
 
 
 def is_bare(param: ir.Buffer) -> bool:
@@ -88,7 +91,7 @@ class Binder:
             error = partial(ArgumentError, f"{self.program.name}: {message}")
             self.script.refuse(f"not {self.script.truth(condition)}", error)
 
-    def allocate(self, like: str, library_type: Callable[[str], object]) -> None:
+    def allocate(self, like: str, library_type: Callable[[str], object], need_memory: bool) -> None:
         """Make the program's own tensors, with the `new_empty` of the one in `like`."""
         script = self.script
         for place, buffer in enumerate(self.program.allocated):
@@ -105,7 +108,7 @@ class Binder:
             dtype = script.constant("dtype", library_type(storage_type(buffer.dtype)))
             script.line(f"{tensor.local} = {like}.new_empty({listing(extents)}, dtype={dtype})")
             self.read_address(buffer, tensor.local)
-            self._hold(tensor, need_memory=False)
+            self._hold(tensor, need_memory)
             if not tensor.dense:
                 self._match([tensor])
 
@@ -138,9 +141,9 @@ class Binder:
     def _hold(self, tensor: Tensor, need_memory: bool) -> None:
         var = address_var(tensor.buffer)
         if need_memory:
-            empty = f"not {self.script.names[var]} and {self.script.constant('has_elements', _has_elements)}"
-            complaint = partial(refusal, self.program, tensor.buffer, "has elements but no memory")
-            self.script.refuse(f"{empty}({tensor.local})", complaint)
+            lacks = f"{self.script.constant('lacks_memory', lacks_memory)}({tensor.local})"
+            complaint = partial(refusal, self.program, tensor.buffer, NO_MEMORY)
+            self.script.refuse(f"{self.script.names[var]} < {_LARGEST_OFFSET} and {lacks}", complaint)
         self.tensors[var] = tensor
         self._bound.add(var)
 
@@ -253,10 +256,6 @@ class Binder:
 
     def _odd(self, buffer: ir.Buffer, shape: Sequence[int]) -> Exception:
         return ArgumentError(f"{self._negative(buffer, shape)}, but rows of {buffer.dtype} must be whole bytes")
-
-
-def _has_elements(tensor: Any) -> bool:
-    return not isinstance(tensor, Pointer) and 0 not in tensor.shape
 
 
 def _within(var: ir.Var, name: str) -> str:

@@ -20,6 +20,7 @@ from tegula.runtime import calls, streams, tracing
 from tegula.runtime.arrays import packing, span, torch_type
 from tegula.runtime.binding import Binder, address_var, is_bare
 from tegula.runtime.placement import VARIABLE, Place
+from tegula.runtime.screening import Screen
 from tegula.runtime.script import Script, listing
 
 Run = Callable[..., Any]
@@ -104,7 +105,6 @@ def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run |
             script.line(f"{listing(locals_)} = args")
             with script.block(f"if usual := {' and '.join(_form_checks(script, program, form))}"):
                 read_addresses()
-                _check_negations(script, program, form)
         with script.block("except (AttributeError, RuntimeError, ValueError)"):
             script.line("usual = False")
         script.line(f"if not usual: return {script.constant('other_form', other_form)}(*args)")
@@ -117,7 +117,7 @@ def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run |
         for param, dtype in zip(program.params, form.dtypes, strict=True)
     ]
     binder.bind_arguments(packings, need_memory=running)
-    binder.allocate(like, torch_type if form.direct else str)
+    binder.allocate(like, torch_type if form.direct else str, need_memory=running)
     return binder
 
 
@@ -125,26 +125,13 @@ def _form_checks(script: Script, program: ir.Program, form: Form) -> list[str]:
     named = None if form.environment is None else os.fsencode(form.environment)
     checks = [f"{script.constant('environment', _RAW_ENVIRONMENT.get)}({os.fsencode(VARIABLE)!r}) == {named!r}"]
     checks.append(f"not ({script.constant('threads', tracing.THREADS)} and {script.constant('is', tracing.active)}())")
-    for place, (param, dtype) in enumerate(zip(program.params, form.dtypes, strict=True)):
-        if isinstance(param, ir.Var):
-            continue
-        if dtype is None:
-            checks.append(f"a{place} is None")
-            continue
-        if dtype:
-            checks.append(f"a{place}.dtype is {script.constant('dtype', torch_type(dtype))}")
-        index = form.place.index
-        checks.append(f"a{place}.is_cpu" if index is None else f"a{place}.get_device() == {index}")
-    return checks
-
-
-def _check_negations(script: Script, program: ir.Program, form: Form) -> None:
-    """PyTorch leaves a negation pending only on `z.conj().imag`, which is never aligned, so few launches ask."""
-    places = [place for place, dtype in enumerate(form.dtypes) if dtype in ("", "float16", "float32", "float64")]
-    buffers = {place: param for place in places if isinstance(param := program.params[place], ir.Buffer)}
-    if buffers:
-        addresses = " | ".join(script.names[address_var(buffer)] for buffer in buffers.values())
-        script.line(f"if ({addresses}) & 15: usual = not ({' or '.join(f'a{place}.is_neg()' for place in buffers)})")
+    buffers = [place for place, param in enumerate(program.params) if isinstance(param, ir.Buffer)]
+    checks += [f"a{place} is None" for place in buffers if form.dtypes[place] is None]
+    given = {f"a{place}": dtype for place in buffers if (dtype := form.dtypes[place]) is not None}
+    dtypes, tensors = [torch_type(dtype) if dtype else None for dtype in given.values()], ", ".join(given)
+    screen = Screen(dtypes, form.place.index)
+    name, modes = script.constant("screen", screen), script.constant("modes", screen.modes)
+    return [*checks, f"(not {modes}() and {name}.recognizes({tensors}) or {name}.admits({tensors}))"]
 
 
 def _results(program: ir.Program, binder: Binder) -> str:

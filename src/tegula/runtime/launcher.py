@@ -12,9 +12,9 @@ from tegula import compiler, ir
 from tegula.compiler import CompiledKernel, Target, Variant
 from tegula.errors import ArgumentError, InternalError
 from tegula.passes.context import Options, Witness
-from tegula.runtime import placement, streams, tracing, watching
-from tegula.runtime.arrays import Array, Pointer, Reservations, adapt, default_library, is_torch, packing
-from tegula.runtime.binding import is_bare, refusal
+from tegula.runtime import placement, screening, streams, tracing, watching
+from tegula.runtime.arrays import Array, Pointer, Reservations, adapt, default_library, is_torch, lacks_memory, packing
+from tegula.runtime.binding import NO_MEMORY, is_bare, refusal
 from tegula.runtime.generate import Form, Run, generate, generate_results, generate_witness
 from tegula.runtime.variants import Variants
 
@@ -53,6 +53,10 @@ class Launcher:
         form, adapted = self._inspect(args, running=False)
         return list(self._variants_for(form.place.target).find(self._witness(form, adapted)).kernels)
 
+    def check(self, *args: Any) -> None:
+        """Raise if a launch could not use the memory of these arguments."""
+        self._check_memory(self._inspect(args, running=True)[1])
+
     def written(self) -> list[int]:
         """The places of the parameters that the kernels may write to."""
         return [
@@ -80,6 +84,8 @@ class Launcher:
             witness = self._witness(form, adapted)
             place = watcher(watching.Launch(self.program, self.options, form.place, witness, adapted))
             form, running = replace(form, place=place or form.place), place is not None
+        if running:
+            self._check_memory(adapted)
         run = (
             (self._functions.get(form) or self._generate(form, ())) if running else generate_results(self.program, form)
         )
@@ -89,6 +95,8 @@ class Launcher:
         arrays = [array for array in adapted if isinstance(array, Array)]
         arrays.sort(key=lambda array: array.device != form.place.device)  # pinned memory last
         like = arrays[0] if arrays else default_library(form.place.device) if self.program.allocated else None
+        if running and like and not arrays:
+            self._check_tracers(like)
         with streams.ordered(form.place.index if running else None, [*arrays, like] if like else arrays) as stream:
             results = run(*adapted, like, stream)
         return [result.owner for result in results] if isinstance(results, list) else results and results.owner
@@ -148,6 +156,20 @@ class Launcher:
         if array.read_only and self._writes(param):
             raise refusal(self.program, param, "must be writable, since the kernel writes to it, but is read-only")
         return array
+
+    def _check_memory(self, adapted: Sequence[Any]) -> None:
+        given = zip(self.program.params, adapted, strict=True)
+        tensors = {param: view for param, view in given if isinstance(view, Array) and is_torch(view.owner)}
+        if tensors:
+            self._check_tracers(next(iter(tensors.values())))
+        for param, array in tensors.items():
+            if lacks_memory(array):
+                raise refusal(self.program, param, NO_MEMORY)
+
+    def _check_tracers(self, array: Array) -> None:
+        if is_torch(array.owner) and (tracer := screening.blind_tracer()):
+            advice = "make it a custom op with `tegula.runtime.torch_op`"
+            raise ArgumentError(f"{self.program.name} is launched under {tracer}, which cannot see it: {advice}")
 
     def _check_place(self, param: ir.Buffer, array: Array, where: placement.Place) -> None:
         if array.device == where.device:

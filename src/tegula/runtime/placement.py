@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
 from tegula.compiler import Target
 from tegula.errors import ToolchainError
 from tegula.runtime.arrays import adapt
-from tegula.targets import GPUS, SM_80, SM_90, Gpu
+from tegula.targets import GPUS, SHARED_RESERVED, SM_80, SM_90, Gpu
 from tegula.toolchain import driver
 
 VARIABLE = "TEGULA_TARGET"
@@ -78,8 +78,12 @@ def choose(asked: str | None, devices: list[str], running: bool = True) -> Place
 
 
 def locate(*args: object, target: str | None = None) -> Place:
-    """Where a launch with these arguments would run. Those that are not tensors are passed over."""
-    return choose(target, [array.device for arg in args if (array := adapt(arg))])
+    """Where a launch with these arguments would run. Those that are not usable tensors are passed over."""
+    devices = []
+    for arg in args:
+        with suppress(BufferError):
+            devices += [array.device] if (array := adapt(arg)) else []
+    return choose(target, devices)
 
 
 def _current_gpu() -> int:
@@ -102,5 +106,8 @@ def _fit(asked: Gpu | None, device: driver.Device) -> Gpu:
     gpu = asked or usable[-1]
     if gpu.capability == device.capability:
         return gpu
+    if gpu == usable[-1]:  # it stands for the device, whose shared memory may be more or less
+        room = device.shared_per_block
+        gpu = replace(gpu, shared_per_block=room, shared_per_multiprocessor=room + SHARED_RESERVED)
     room = min(gpu.shared_per_block, device.shared_per_block)
     return replace(gpu, arch=f"sm_{device.capability}", shared_per_block=room)

@@ -90,6 +90,14 @@ class Variants:
         return Variant(guards, tuple(kernels))
 
 
+def fingerprint(program: ir.Program, options: Options) -> str:
+    """A hash of all that a program says, wherever its source lies and whichever tools compile it."""
+    chosen = {
+        name: value for name, value in _fields(options.in_environment()).items() if value != getattr(Options, name)
+    }
+    return store.digest([ir.program_text(program), repr(chosen)])
+
+
 def _tools(target: Target) -> list[str]:
     if target.kind == "cuda":
         return [nvrtc.identity()]

@@ -165,7 +165,7 @@ def current(index: int) -> Iterator[None]:
     try:
         yield
     finally:
-        if previous:  # a thread that had none keeps this one, as it would after any CUDA runtime call
+        if previous or index:  # to the CUDA runtime, the first GPU is current in a thread that has no context
             call("cuCtxSetCurrent", previous)
 
 
@@ -182,6 +182,18 @@ def load_function(index: int, cubin: bytes, name: str, shared_bytes: int, cluste
         finally:
             call("cuThreadExchangeStreamCaptureMode", byref(mode))
     return function
+
+
+def synchronize(index: int) -> None:
+    """Wait for all of a device's work. Once a kernel has faulted, this raises."""
+    with current(index):
+        call("cuCtxSynchronize")
+
+
+def free_memory(index: int) -> int:
+    with current(index):
+        call("cuMemGetInfo_v2", byref(free := c_uint64()), byref(c_uint64()))
+    return free.value
 
 
 def wait_for_stream(index: int, stream: int, other: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
+import math
 import os
 import platform
 import re
@@ -13,7 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ _INSTALL = "install one (`apt install g++`, `dnf install gcc-c++` or `xcode-sele
 _NO_ROOM = re.compile("No space left|Disk quota exceeded")
 _CUT_SHORT = re.compile("cannot execute|terminated with signal|signal terminated program|failed due to signal")
 _MEMORY_FOLDER = "/dev/shm"
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _libraries: dict[tuple[bytes, bool], ctypes.CDLL] = {}
 
 
@@ -170,5 +172,28 @@ def _features() -> tuple[str, ...]:
 
 
 def core_count() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """The cores that this process may run on, and has the time of."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([cores, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """The cores' worth of time that this process's cgroup, and each one above it, may use."""
+    try:
+        lines = _OWN_GROUPS.read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            mount, files = _GROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # version 1
+            mount, files = _GROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):  # a container may see its own group as the root
+            with contextlib.suppress(OSError, ValueError):  # no quota is written "max", or -1
+                quota, period = map(int, " ".join((mount / folder / file).read_text() for file in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)

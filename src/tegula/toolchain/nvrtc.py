@@ -37,6 +37,7 @@ class Output:
     """A compiled translation unit."""
 
     cubin: bytes
+    """Or PTX for the driver to compile, where NVRTC can make no cubin that the GPU runs."""
     ptx: str
     usage: Usage
 
@@ -81,6 +82,7 @@ def compile_cuda(source: str, arch: str, flags: Sequence[str] = ()) -> Output:
     """Compile for an architecture such as "sm_90a". Raises `BuildFailure` if the source is rejected."""
     if version() < _OLDEST:
         raise ToolchainError("NVRTC {}.{} is older than {}.{}: ".format(*version(), *_OLDEST) + _INSTALL)
+    arch, loads = _nearest(arch)
     options = [f"-arch={arch}", "-std=c++17", "--minimal", "-default-device", "--ptxas-options=-v", *flags]
     if version() >= (12, 9):
         options.append("--no-cache")  # its own cache starts the driver, and a hit loses ptxas's report
@@ -91,11 +93,25 @@ def compile_cuda(source: str, arch: str, flags: Sequence[str] = ()) -> Output:
         log = _text(_fetch(program, "ProgramLog"))
         if status == bindings.nvrtcResult.NVRTC_ERROR_COMPILATION:
             raise BuildFailure(log)
-        if status:  # such as for an architecture that is newer than NVRTC
+        if status:
             raise ToolchainError("NVRTC {}.{} failed for ".format(*version()) + f"{arch} with {status.name}\n{log}")
-        return Output(_fetch(program, "CUBIN"), _text(_fetch(program, "PTX")), read_usage(log))
+        ptx = _fetch(program, "PTX")
+        return Output(_fetch(program, "CUBIN") if loads else ptx, _text(ptx), read_usage(log))
     finally:
         bindings.nvrtcDestroyProgram(program)
+
+
+@cache
+def _nearest(arch: str) -> tuple[str, bool]:
+    """What to compile for in place of an architecture that NVRTC may not know, and whether the GPU loads such cubins.
+
+    A cubin runs on the later GPUs of its own major version, and PTX on all later ones.
+    """
+    known: list[int] = _call("nvrtcGetSupportedArchs")[0]
+    if not (digits := arch.removeprefix("sm_")).isdecimal() or int(digits) in known:
+        return arch, True
+    first = max((number for number in known if number < int(digits) and number % 10 == 0), default=int(digits))
+    return f"sm_{first}", first // 10 == int(digits) // 10
 
 
 def _fetch(program: Any, what: str) -> bytes:

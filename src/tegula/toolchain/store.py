@@ -7,6 +7,7 @@ costs a rebuild and never a wrong result. Where the disk cannot be used, entries
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -27,8 +28,12 @@ DEFAULT_LIMIT = 4 << 30
 
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"\w[\w.-]*")
+_SCRATCH = (".draft-", ".old-", ".lock-")
 _ABANDONED_SECONDS = 3600
 _PRUNES_PER_FILL = 16
+_PATIENCE_SECONDS = 20
+"""How long a lock is waited for. Nearly every build ends sooner, and its holder may have been stopped."""
+_POLL_SECONDS = 0.02
 _IMPORTED = time.time()
 
 
@@ -60,13 +65,22 @@ def set_root(path: str | os.PathLike[str] | None) -> None:
 
 def root() -> Path:
     """The folder that the cache lies under. Tegula touches only its own subfolder there."""
-    if chosen := _root or os.environ.get("TEGULA_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+    path = os.path.expanduser(_root or os.environ.get("TEGULA_CACHE_DIR") or _default_root())
+    return _homeless_root() if path.startswith("~") else Path(path).absolute()
+
+
+def _default_root() -> str:
     try:
         import platformdirs
-    except ImportError:  # a checkout that runs from PYTHONPATH, with nothing installed
-        return Path.home() / ".cache" / "tegula"
-    return platformdirs.user_cache_path("tegula")
+
+        return platformdirs.user_cache_dir("tegula")
+    except (ImportError, RuntimeError):  # a checkout that runs with nothing installed, or a user with no home
+        return "~/.cache/tegula"
+
+
+def _homeless_root() -> Path:
+    """For a user whom the system knows only by number, as in many containers."""
+    return Path(tempfile.gettempdir(), f"tegula-cache-{os.geteuid()}")
 
 
 def set_enabled(on: bool | None) -> None:
@@ -147,7 +161,8 @@ def _private_folder(create: bool) -> Path:
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
     status = folder.stat()
-    if status.st_uid != os.geteuid():
+    in_public = folder.parent.name.startswith("tegula-cache-")  # anyone may have made that
+    if status.st_uid != os.geteuid() or (in_public and folder.parent.lstat().st_uid != os.geteuid()):
         raise PermissionError(0, "it belongs to another user")
     if status.st_mode & 0o077:
         folder.chmod(stat.S_IMODE(status.st_mode) & 0o700)
@@ -227,15 +242,28 @@ def _remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(key: str) -> Iterator[None]:
-    """Keep other processes and threads from building the same thing meanwhile. Nothing's safety depends on it."""
+    """Keep other processes and threads from building the same thing meanwhile. Nothing's safety depends on it.
+
+    So it is done without where the file system has no locks, or the holder takes too long.
+    """
     with contextlib.ExitStack() as held:
         if enabled():
-            import filelock
-
-            with contextlib.suppress(OSError, NotImplementedError):
-                path = _private_folder(create=True) / f".lock-{_plain(key)}"
-                held.enter_context(filelock.FileLock(path))
+            with contextlib.suppress(OSError):
+                file = held.enter_context(open(_private_folder(create=True) / f".lock-{_plain(key)}", "wb"))
+                _acquire(file.fileno())
+                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if a fork has the file too
         yield
+
+
+def _acquire(descriptor: int) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_SECONDS)
 
 
 def cached(key_parts: Iterable[str], build: Callable[[], bytes]) -> bytes:
@@ -255,14 +283,30 @@ def _children() -> list[Path]:
         return []
 
 
+def _is_entry(path: Path) -> bool:
+    """The folder may be one of the user's that happens to have its name."""
+    if re.fullmatch(r"(\w+-)?[0-9a-f]{40}(-\d+)?", path.name):
+        return True
+    try:
+        return bool(json.loads((path / _MANIFEST).read_bytes())["key"] == path.name)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
+
+
 def entries() -> list[Entry]:
     """Every entry on disk, from the least recently used."""
     found = []
     for path in _children():
-        if not path.name.startswith("."):
+        if _is_entry(path):
             with contextlib.suppress(OSError):
                 found.append(Entry(path.name, sum(f.stat().st_size for f in path.iterdir()), path.stat().st_mtime))
     return sorted(found, key=lambda entry: entry.used)
+
+
+def keys(prefix: str) -> list[str]:
+    """The keys that start with a prefix, of the entries on disk and of those that had to stay in memory."""
+    paths = {*_children(), *(path for path in _memory if path.parent == _folder())}
+    return sorted(path.name for path in paths if path.name.startswith(prefix))
 
 
 def prune(size: int | None = None) -> list[Entry]:
@@ -277,7 +321,7 @@ def prune(size: int | None = None) -> list[Entry]:
         excess -= entry.size
     for path in _children():  # old locks, and what killed processes left
         with contextlib.suppress(OSError):
-            if path.name.startswith(".") and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+            if path.name.startswith(_SCRATCH) and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                 (shutil.rmtree if path.is_dir() else os.unlink)(path)
     return removed
 

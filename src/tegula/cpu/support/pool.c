@@ -3,6 +3,7 @@
 // Blocks are claimed in ascending order, so a block may wait for an earlier one. The caller works too, and never
 // waits for a thread that has not yet joined in.
 
+#include <fenv.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -41,6 +42,7 @@ typedef struct {
   _Atomic int64_t next;
   atomic_bool failed;
   Fault fault;
+  fenv_t floats;  // how the caller rounds and treats subnormals, which its helpers follow
 } Job;
 
 static struct {
@@ -111,6 +113,7 @@ static void* work(void* unused) {
     if (job) --pool.seats, ++pool.helpers;
     pthread_mutex_unlock(&pool.lock);
     if (!job) continue;
+    fesetenv(&job->floats);
     char* tiles = arena(job->kernel->tile_bytes);
     if (tiles) run_blocks(job, tiles);
     pthread_mutex_lock(&pool.lock);
@@ -136,6 +139,7 @@ static void hire(int workers) {
 
 // Offer a job to the workers, unless another launch has them.
 static bool open_job(Job* job) {
+  fegetenv(&job->floats);
   pthread_mutex_lock(&pool.lock);
   const bool available = !pool.taken;
   if (available) {

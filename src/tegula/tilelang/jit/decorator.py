@@ -16,6 +16,7 @@ from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.mistakes import KernelError, OutsideKernel
 from tegula.tilelang.jit import eager
 from tegula.tilelang.jit.kernel import JITKernel
+from tegula.toolchain import host
 
 ABSENT: Any = inspect.Parameter.empty
 """In place of a tensor that was left out, as it may be when only compiling."""
@@ -164,7 +165,7 @@ def compile_together(kernels: list[JITKernel], workers: int | None, ignore_error
     """Make the kernels' machine code on several threads. With `ignore_error`, one that fails becomes None."""
     from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers or host.core_count()) as pool:
         errors = [future.exception() for future in [pool.submit(kernel.compiled) for kernel in kernels]]
     for error in filter(None, [] if ignore_error else errors):
         raise error
