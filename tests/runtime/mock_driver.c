@@ -13,7 +13,8 @@ typedef struct { uint64_t address, shape[5], strides[4]; uint32_t box[5], type, 
 typedef struct { uint64_t grid[3], threads, shared, stream, cluster, cooperative, context; void** params; } Launch;
 
 int device_count = 1, capability = 90, release = 13000, capturing, next_status, modules_loaded, maps_encoded, live_events, live_allocations;
-int flushes, waits, synchronizations;
+int flushes, waits, synchronizations, free_mebibytes, shared_kibibytes;
+int fault;  /* as after a kernel's fault, which every later wait reports */
 void (*on_launch)(const Launch*);
 static __thread long context;  /* a device's index plus one */
 static float clock_ms;
@@ -31,7 +32,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
     case 16: *value = 132; return OK;
     case 75: *value = capability / 10; return OK;
     case 76: *value = capability % 10; return OK;
-    case 97: *value = (capability == 90 ? 227 : 99) << 10; return OK;
+    case 97: *value = (shared_kibibytes ?: capability == 90 ? 227 : 99) << 10; return OK;
   }
   return INVALID_VALUE;
 }
@@ -43,9 +44,9 @@ int cuPointerGetAttribute(int* device, int attribute, uint64_t address) {
 int cuDevicePrimaryCtxRetain(long* result, int device) { *result = device + 1; return OK; }
 int cuCtxGetCurrent(long* result) { *result = context; return OK; }
 int cuCtxSetCurrent(long chosen) { context = chosen; return OK; }
-int cuCtxSynchronize(void) { return context ? OK : INVALID_CONTEXT; }
+int cuCtxSynchronize(void) { return context ? fault : INVALID_CONTEXT; }
 int cuStreamSynchronize(void* stream) { ++synchronizations; return cuCtxSynchronize(); }
-int cuStreamIsCapturing(void* stream, int* status) { *status = capturing; return cuCtxSynchronize(); }
+int cuStreamIsCapturing(void* stream, int* status) { *status = capturing; return context ? OK : INVALID_CONTEXT; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return OK; }
 
 int cuModuleLoadData(const void** module, const char* image) {
@@ -110,6 +111,8 @@ int cuEventElapsedTime(float* elapsed, const float* start, const float* stop) { 
 int cuStreamWaitEvent(void* stream, float* event, unsigned flags) { ++waits; return OK; }
 
 int cuMemAlloc_v2(uint64_t* address, size_t bytes) { ++live_allocations; *address = 1 << 20; return cuCtxSynchronize(); }
+int cuMemcpyAsync(void* to, const void* from, size_t bytes, void* stream) { memmove(to, from, bytes); return fault; }
+int cuMemGetInfo_v2(size_t* left, size_t* all) { *left = *all = (size_t)free_mebibytes << 20; return OK; }
 int cuMemFree_v2(uint64_t address) { --live_allocations; return OK; }
 int cuMemsetD32Async(uint64_t address, unsigned value, size_t count, void* stream) {
   ++flushes;

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from tegula import ArgumentError, KernelFault, LaunchError, TegulaError, Toolcha
 from tegula.cli import main
 from tegula.runtime import Launcher, Options, calls, locate
 from tegula.toolchain import driver, nvrtc
-from tegula.tuning import Trial, autotune, timing
+from tegula.tuning import Trial, autotune, timing, trial
 
 MAP = "<Q5Q4Q5I3I"
 
@@ -144,6 +145,46 @@ def test_the_tensors_device_is_used_and_the_current_one_is_kept(gpu, scale):
         scale(vectors(gpu)[0], vectors(gpu, index=1)[1], 1.0)
 
 
+def test_a_thread_with_no_context_is_not_moved_to_another_gpu(gpu, scale):
+    gpu["device_count"], after = 2, []
+
+    def work():
+        scale(*vectors(gpu, index=1), 1.0)
+        after.append(driver.create("cuCtxGetCurrent").value)
+
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert (gpu.launches[0].context, after) == (2, [None])
+
+
+@pytest.mark.parametrize("follows_the_context", [True, False])
+def test_another_librarys_output_is_on_the_kernels_gpu(gpu, programs, monkeypatch, follows_the_context):
+    gpu["device_count"], homes = 2, {}
+
+    class Foreign:
+        device = None
+
+        def __init__(self, index):
+            self.memory = np.zeros(8, np.float32)
+            self.__cuda_array_interface__ = self.memory.__array_interface__
+            homes[self.memory.ctypes.data] = index
+
+        def __array_namespace__(self):
+            return self
+
+        def empty(self, shape, dtype, device):
+            return Foreign(driver.create("cuCtxGetCurrent").value - 1 if follows_the_context else 0)
+
+    monkeypatch.setattr(driver, "device_of", homes.get)
+    launcher = Launcher(programs.scale(allocate=True))
+    if follows_the_context:
+        assert homes[launcher(Foreign(1), 1.0).memory.ctypes.data] == 1
+    else:
+        with pytest.raises(ArgumentError, match="on cuda:1, .* it is on cuda:0"):
+            launcher(Foreign(1), 1.0)
+    assert len(gpu.launches) == follows_the_context
+
+
 def test_a_host_tensor_among_device_tensors_is_refused(gpu, scale):
     x, y = vectors(gpu)
     scale(x, y, 1.0)
@@ -199,11 +240,45 @@ def test_the_constants_are_those_of_nvidias_own_bindings():
 
 
 def test_a_sweep_is_refused_during_a_capture_before_anything_runs(gpu, scale):
-    trial = Trial(scale, (*vectors(gpu), 1.0))
+    only = Trial(scale, (*vectors(gpu), 1.0))
     gpu["capturing"] = 1
     with pytest.raises(TegulaError, match="call it once before the capture"):
-        autotune("scale", [{}], lambda _: trial, source="", key=[], place=locate(*trial.args))
+        autotune("scale", [{}], lambda _: only, source="", key=[], place=locate(*only.args))
     assert not gpu.launches and not gpu["flushes"]
+
+
+@pytest.mark.parametrize("culprit", ["an earlier kernel", "the reference", 2.0])
+def test_a_fault_is_stored_only_against_the_config_whose_launch_met_it(gpu, scale, culprit, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEGULA_CACHE", "1")
+    monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path))
+    x, y = vectors(gpu)
+
+    def meet(suspect):
+        if suspect == culprit:
+            gpu["fault"] = 700
+            raise RuntimeError("a library's own word for the fault")
+
+    def sweep():
+        def build(config):
+            return Trial(scale, (x, y, config["factor"]), lambda _: nullcontext(meet(config["factor"])))
+
+        configs, options = [{"factor": 1.0}, {"factor": 2.0}, {"factor": 3.0}], {"warmup": 0, "rep": 0}
+        check = lambda *_: meet("the reference")  # noqa: E731
+        return autotune("scale", configs, build, source="", key=0, place=locate(x), check=check, **options)
+
+    gpu["fault"] = 700 * (culprit == "an earlier kernel")
+    with pytest.raises(KernelFault):
+        sweep()
+    gpu["fault"], failed, culprit = 0, [False, culprit == 2.0, False], None
+    assert [outcome.milliseconds is None for outcome in sweep().outcomes] == failed
+
+
+@pytest.mark.parametrize(("free", "copied"), [(2, True), (0, False)])
+def test_a_large_output_is_copied_only_where_the_gpu_has_room(gpu, programs, monkeypatch, free, copied):
+    monkeypatch.setattr(trial, "COPIED_BYTES", 0)
+    gpu["free_mebibytes"], (x, y) = free, vectors(gpu)
+    stage = trial.Rehearsal(Trial(Launcher(programs.scale()), (x, y, 1.0)), locate(x)).stage()
+    assert (stage.trial.args[1] is not y) == copied
 
 
 def test_grid_limits(gpu, programs, prebuilt):
@@ -232,12 +307,27 @@ def test_another_librarys_stream_is_ordered_on_both_sides(gpu, scale):
 
 @pytest.mark.parametrize(
     ("capability", "asked", "arch", "wgmma", "kibibytes"),
-    [(90, None, "sm_90a", True, 227), (90, "cuda:sm_80", "sm_90", False, 163), (120, None, "sm_120", False, 99)],
+    [
+        (90, None, "sm_90a", True, 227),
+        (90, "cuda:sm_80", "sm_90", False, 163),
+        (120, None, "sm_120", False, 99),
+        (100, None, "sm_100", False, 227),
+        (100, "cuda:sm_89", "sm_100", False, 227),
+        (87, None, "sm_87", False, 163),
+    ],
 )
 def test_the_cubin_is_for_the_device_itself(gpu, capability, asked, arch, wgmma, kibibytes):
-    gpu["capability"] = capability
+    gpu["capability"], gpu["shared_kibibytes"] = capability, 227 if capability == 90 else kibibytes
     chosen = locate(vectors(gpu)[0], target=asked).target.gpu
     assert (chosen.arch, chosen.wgmma, chosen.shared_per_block) == (arch, wgmma, kibibytes << 10)
+    assert chosen.shared_per_multiprocessor > chosen.shared_per_block
+
+
+@pytest.mark.parametrize(("arch", "compiled_for", "is_cubin"), [("sm_98", "sm_90", True), ("sm_990", "sm_", False)])
+def test_a_gpu_that_nvrtc_does_not_know_gets_a_cubin_of_its_major_version_or_ptx(arch, compiled_for, is_cubin):
+    output = nvrtc.compile_cuda("__global__ void nothing() {}", arch)
+    assert f".target {compiled_for}" in output.ptx
+    assert output.cubin.startswith(b"\x7fELF") if is_cubin else output.cubin == output.ptx.encode() + b"\0"
 
 
 @pytest.mark.parametrize(("capability", "asked"), [(75, None), (86, "cuda:sm_90")])

@@ -93,3 +93,16 @@ def test_comparisons():
     with pytest.raises(AssertionError):
         triton.testing.assert_close(torch.ones(2), torch.full((2,), 1.05))
     assert not triton.testing.allclose(torch.ones(2), torch.zeros(2))
+
+
+@pytest.mark.filterwarnings("ignore::tegula.tuning.TuningWarning")
+def test_a_winner_that_does_not_compile_for_a_later_call_gives_way():
+    @triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 8})], [], warmup=0, rep=1)
+    @triton.jit
+    def write(x, ALLOWED: tl.constexpr, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK == ALLOWED)
+        tl.store(x, BLOCK)
+
+    for allowed in (4, 8):
+        write[(1,)](x := torch.zeros(1), allowed)
+        assert x.item() == allowed

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from tegula import CompileError, ir
 from tegula.errors import ResourceError
-from tegula.runtime import Launcher, locate, use_target
+from tegula.runtime import Launcher, Options, locate, use_target
 from tegula.toolchain import store
 from tegula.tuning import Trial, TuningWarning, autotune, do_bench, export_results, import_results
 
@@ -33,35 +34,34 @@ def adder(step):
 LAUNCHER = adder(ir.Var("step", ir.FLOAT32))
 
 
-def sweep(steps, x=None, key="key", problems=None, **options):
-    """Tune over steps, each of which is said to take as many milliseconds. Gives the result, and the steps built."""
-    x, built = np.zeros(1, np.float32) if x is None else x, []
+def sweep(steps, x=None, key="key", problems=None, launcher=LAUNCHER, **options):
+    """Tune over steps, each of which is said to take as many milliseconds. Gives the result, and the steps timed."""
+    x, ran, timed = np.zeros(1, np.float32) if x is None else x, [], []
 
     def build(config):
-        built.append(config["step"])
         if problem := (problems or {}).get(config["step"]):
             raise problem
-        return Trial(LAUNCHER, [x, config["step"]])
+        return Trial(launcher, [x, config["step"]], lambda _: nullcontext(ran.append(config["step"])))
 
     def bench(call):
-        before = float(x[0])
         call()
-        return float(x[0]) - before
+        timed.append(ran[-1])
+        return ran[-1]
 
     options = {"bench": bench, **options}
     tuned = autotune("add", [{"step": s} for s in steps], build, source="text", key=key, place=locate(x), **options)
-    return SimpleNamespace(step=tuned.config["step"], built=built, outcomes=tuned.outcomes)
+    return SimpleNamespace(step=tuned.config["step"], timed=timed, outcomes=tuned.outcomes)
 
 
 def test_the_fastest_wins_and_is_remembered_by_key():
     first = sweep([3, 1, 2])
     assert first.step == 1
     assert [outcome.milliseconds for outcome in first.outcomes] == [3, 1, 2]
-    assert sweep([3, 1, 2]).built == []
+    assert sweep([3, 1, 2]).timed == []
     assert sweep([3, 2]).step == 2
-    assert sweep([3, 0.5, 1]).built == [0.5]
-    assert sweep([3, 1], key="other").built == [3, 1]
-    assert sweep([3, 1], persist=False).built == [3, 1]
+    assert sweep([3, 0.5, 1]).timed == [0.5]
+    assert sweep([3, 1], key="other").timed == [3, 1]
+    assert sweep([3, 1], persist=False).timed == [3, 1]
 
 
 @pytest.mark.targets("cpu", "cuda")
@@ -70,13 +70,13 @@ def test_every_timed_launch_starts_from_the_callers_data_which_is_left_as_it_was
     x, seen = view(torch.full((4,), 5.0, device=device)), set()
 
     def build(config):
-        return Trial(LAUNCHER, [x, 1.0], lambda: seen.add(x[0].item()) or LAUNCHER(x, 1.0))
+        return Trial(LAUNCHER, [x, 1.0], lambda stand_in_for: nullcontext(seen.add(stand_in_for(x)[0].item())))
 
     autotune("add", [{"n": 1}, {"n": 2}], build, source="", key=0, place=locate(x), warmup=1, rep=1)
     assert (seen, x.tolist(), x._version) == ({5}, [5] * 4, 0)
 
 
-def test_inference_tensors_are_restored():
+def test_inference_tensors_are_copied_too():
     with torch.inference_mode():
         x = torch.zeros(1)
     assert (sweep([2, 1], x).step, x.item()) == (1, 0)
@@ -106,7 +106,7 @@ def test_a_wrong_result_cannot_win(remembered):
         assert sweep([1, 2, 3], check=check).step == 2
 
 
-def test_an_interrupted_sweep_restores_the_data_and_resumes():
+def test_an_interrupted_sweep_leaves_the_data_and_resumes():
     x, calls = np.zeros(1, np.float32), []
 
     def bench(call):
@@ -118,13 +118,48 @@ def test_an_interrupted_sweep_restores_the_data_and_resumes():
     with pytest.raises(KeyboardInterrupt):
         sweep([1, 2, 3, 4], x, bench=bench)
     assert x[0] == 0
-    assert sweep([1, 2, 3, 4]).built == [3, 4]
+    assert sweep([1, 2, 3, 4]).timed == [3, 4]
+
+
+def test_a_result_holds_for_the_program_and_the_options_that_gave_it(monkeypatch):
+    sweep([2, 1])
+    assert sweep([2, 1], launcher=adder(ir.Var("step", ir.FLOAT32))).timed == []
+    assert sweep([2, 1], launcher=adder(ir.Var("other", ir.FLOAT32))).timed == [2, 1]
+    assert sweep([2, 1], launcher=Launcher(LAUNCHER.program, Options(contract=False))).timed == [2, 1]
+    assert sweep([2, 1]).timed == []
+    for name, value in [("TEGULA_DISABLE", "peel"), ("TEGULA_NUM_THREADS", "777")]:
+        monkeypatch.setenv(name, value)
+        assert sweep([2, 1]).timed == [2, 1]
+
+
+def test_a_failure_of_the_check_is_tried_again_and_reported_once(recwarn):
+    def check(trial, _):
+        assert trial.args[1] > 1
+
+    assert [sweep([1, 2], check=check).step for _ in range(2)] == [2, 2]
+    assert len(recwarn) == 1
+    mended = sweep([1, 2], check=lambda *_: None)
+    assert (mended.step, mended.timed) == (1, [1])
+
+
+def test_a_config_that_is_too_large_is_not_compiled_again_until_tegula_changes(monkeypatch):
+    tried = []
+
+    def bench(call):
+        tried.append(call)
+        if len(tried) == 1:
+            raise ResourceError("too much")
+        return 1.0
+
+    assert [sweep([1, 2], bench=bench).step for _ in range(2)] == [2, 2]
+    monkeypatch.setattr(store, "source_digest", lambda: "a later release")
+    assert (sweep([1, 2], bench=bench).step, len(tried)) == (1, 3)
 
 
 def test_the_emulator_takes_the_first_that_fits():
     with use_target("emulator"):
         result = sweep([5, 4, 1], problems={5: ResourceError("too much")})
-    assert (result.step, result.built) == (4, [5, 4])
+    assert (result.step, result.timed) == (4, [])
 
 
 def test_results_can_be_shipped(tmp_path, monkeypatch):
@@ -134,11 +169,23 @@ def test_results_can_be_shipped(tmp_path, monkeypatch):
     store.clear()
     with monkeypatch.context() as patch:
         patch.setenv("TEGULA_TUNING", str(path))
-        assert sweep([2, 1]).built == []
+        assert sweep([2, 1]).timed == []
+        assert export_results(tmp_path / "other.json") == 1
     assert import_results(path) == 1
-    assert sweep([2, 1]).built == []
+    assert sweep([2, 1]).timed == []
     monkeypatch.setenv("TEGULA_RETUNE", "1")
-    assert sweep([2, 1]).built == [2, 1]
+    assert sweep([2, 1]).timed == [2, 1]
+
+
+def test_an_export_adds_to_its_file_even_where_the_cache_is_in_memory(tmp_path, monkeypatch):
+    sweep([2, 1])
+    export_results(path := tmp_path / "results.json")
+    monkeypatch.setenv("TEGULA_CACHE_DIR", str(path / "unusable"))
+    with pytest.warns(store.CacheWarning):
+        sweep([3], key="other")
+        sweep([4])
+    assert export_results(path) == 2
+    assert [len(result["trials"]) for result in json.loads(path.read_text())["results"]] == [3, 1]
 
 
 @pytest.mark.parametrize("change", [{"version": 2}, {"results": [{}]}, {"format": "other"}])

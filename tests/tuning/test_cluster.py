@@ -34,7 +34,7 @@ def test_a_parcel_keeps_the_program_and_the_tensors_overlap_and_alignment():
     assert trial.launcher.options == launcher.options
     src, out, _ = trial.args
     assert (src.address - out.address, src.address % 256) == (8, memory[3:].ctypes.data % 256)
-    trial.run()
+    trial.launcher(*trial.args)
     assert list((ctypes.c_uint32 * 3).from_address(out.address)) == [10, 2, 3]
 
 
@@ -81,7 +81,7 @@ def test_a_worker_that_hangs_costs_one_trial(ray, monkeypatch):
     assert [outcome.problem is None for outcome in tuned.outcomes] == [False, True, True, True]
 
 
-def test_a_worker_that_dies_costs_one_trial(ray):
+def test_a_trial_that_kills_its_workers_fails_alone(ray):
     class Fatal:
         """A count that ends the process which reads it."""
 
@@ -92,3 +92,24 @@ def test_a_worker_that_dies_costs_one_trial(ray):
         tuned = sweep([Fatal(), 3_000_000, 1])
     assert tuned.config == {"count": 1}
     assert [outcome.problem is None for outcome in tuned.outcomes] == [False, True, True]
+
+
+def test_a_worker_that_is_lost_costs_no_config(ray, tmp_path):
+    class Unlucky:
+        """A count of 1, whose first reader dies."""
+
+        def __reduce__(self):
+            mark = str(tmp_path / "died")
+            return eval, (f"(os := __import__('os')).path.exists({mark!r}) and 1 or os.mkdir({mark!r}) or os._exit(1)",)
+
+        def __index__(self):
+            return 1
+
+    assert [outcome.problem for outcome in sweep([3_000_000, Unlucky()]).outcomes] == [None, None]
+    assert (tmp_path / "died").exists()
+
+
+def test_a_trial_with_a_bare_address_stays_here():
+    x, launcher = np.ones(1, np.uint32), counter()
+    assert parcel.can_travel(Trial(launcher, [x, x, 1]))
+    assert not parcel.can_travel(Trial(launcher, [x.ctypes.data, x, 1]))

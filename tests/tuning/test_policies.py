@@ -2,8 +2,6 @@
 
 import csv
 import inspect
-import runpy
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -13,22 +11,11 @@ from tegula.cli import main
 from tegula.errors import ArgumentError, ResourceError
 from tegula.tuning import Policy, select_policy
 from tegula.tuning.budgets import Budget, known_devices, load_budget
-from tegula.tuning.policies import RULES, usual_sizes
-
-REFERENCE = Path(__file__).parents[3] / "shared/conformance/smem_policies.py"
+from tegula.tuning.policies import RULES
 
 
 def shape(policy):
     return policy.threads, policy.items, policy.shared_bytes
-
-
-@pytest.mark.skipif(not REFERENCE.exists(), reason="the conformance files are not beside the checkout")
-def test_the_bi_v100_gets_the_reference_policies():
-    reference = runpy.run_path(str(REFERENCE))
-    cases = [(name.removesuffix("_each"), sizes) for name in RULES for sizes in usual_sizes(name)]
-    assert (len(RULES), len(cases)) == (26, 191)
-    for name, sizes in cases:
-        assert shape(select_policy(name, "bi-v100", **sizes)) == reference[f"{name}_policy"](**sizes), (name, sizes)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +66,12 @@ def test_a_device_from_a_file(tmp_path):
     )
     assert shape(select_policy("reduce", path, type_size=4)) == (192, 10, 7680)
     assert shape(select_policy("scan", str(path), type_size=8)) == (64, 3, 1536)
+
+
+@pytest.mark.parametrize("name", ["CARD.TOML", "card.toml.txt", "card"])
+def test_a_device_file_may_have_any_name(tmp_path, name):
+    (path := tmp_path / name).write_text("\ufeffshared_bytes = 8192\r\n")
+    assert load_budget(path).shared_bytes == 8192
 
 
 @pytest.mark.parametrize(

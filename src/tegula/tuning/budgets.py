@@ -41,11 +41,11 @@ def load_budget(device: Budget | str | os.PathLike[str]) -> Budget:
     if isinstance(device, Budget):
         return device
     name = os.fspath(device)
-    if name == PRESENT:
+    if name.lower() == PRESENT:
         return present_budget()
     if name.lower() in _known():
         return _known()[name.lower()]
-    if not name.endswith(".toml"):
+    if not (name.lower().endswith(".toml") or os.path.isfile(name)):
         choices = ", ".join([*known_devices(), PRESENT])
         raise ArgumentError(f"unknown device {name!r}: give one of {choices}, or the path of a .toml file")
     return _read(Path(name))

@@ -12,22 +12,27 @@ from typing import Any
 from tegula.errors import LaunchError, ResourceError, ToolchainError
 from tegula.runtime import Place, locate
 from tegula.tuning import parcel, records
-from tegula.tuning.trial import Trial
+from tegula.tuning.trial import Rehearsal, Trial
 
 TIMEOUT = "TEGULA_RAY_TIMEOUT"
 _DEFAULT_SECONDS = 300
 _START_SECONDS = 300
 
 
-class _Worker:
-    def start(self) -> float:
-        return 0.0
+class WorkerLost(LaunchError):
+    """A trial's worker died, or Ray lost it or its data."""
 
-    def time(self, kernel: bytes, target: str, device: str, warmup: float, rep: float, *memory: Any) -> float:
+
+class _Worker:
+    def start(self, target: str, device: str) -> float:
         place = locate(target=target)
         if place.index is not None and records.device_name(place) != device:
-            raise LaunchError(f"the worker has {records.device_name(place)}, but the sweep is for {device}")
-        return parcel.unpack(kernel, memory, target, place).time(place, warmup, rep)
+            raise LaunchError(f"it has {records.device_name(place)}, but the sweep is for {device}")
+        return 0.0
+
+    def time(self, kernel: bytes, target: str, warmup: float, rep: float, *memory: Any) -> float:
+        place = locate(target=target)
+        return Rehearsal(parcel.unpack(kernel, memory, target, place), place).stage().time(warmup, rep)
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,23 @@ def _connect(address: str) -> Any:
 def time_trials(
     address: str, trials: Mapping[int, Trial], place: Place, warmup: float, rep: float
 ) -> Iterator[tuple[int, float | Exception]]:
-    """Give each trial's milliseconds, or its error, as it ends. A worker that fails, dies or hangs is replaced."""
+    """Give each trial's milliseconds, or its error, as it ends. A worker that fails, dies or hangs is replaced.
+
+    A worker may be lost through no fault of its trial's, so the trial gets a second one.
+    """
     ray, limit = _connect(address), float(os.environ.get(TIMEOUT) or _DEFAULT_SECONDS)
     needs, slots = _resources(ray, place)
     spawn = ray.remote(**needs)(_Worker).remote
     target = f"cuda:sm_{place.target.gpu.capability}" if place.target.gpu else "cpu"
     packer, waiting = parcel.Packer(ray.put), list(trials)
     jobs: dict[Any, _Job] = {}
+    retried: set[int] = set()
     try:
         while waiting or any(job.number is not None for job in jobs.values()):
             while len(jobs) < min(slots, len(waiting) + sum(job.number is not None for job in jobs.values())):
                 worker = spawn()
-                jobs[worker.start.remote()] = _Job(None, worker, time.monotonic() + _START_SECONDS)
+                call = worker.start.remote(target, records.device_name(place))
+                jobs[call] = _Job(None, worker, time.monotonic() + _START_SECONDS)
             first = min(jobs, key=lambda call: jobs[call].deadline)
             ready, _ = ray.wait(list(jobs), timeout=max(jobs[first].deadline - time.monotonic(), 0))
             call = ready[0] if ready else first
@@ -74,14 +84,19 @@ def time_trials(
             job = jobs.pop(call)
             if waiting and isinstance(result, float | ResourceError):
                 kernel, memory = packer.pack(trials[number := waiting.pop(0)])
-                call = job.worker.time.remote(kernel, target, records.device_name(place), warmup, rep, *memory)
+                call = job.worker.time.remote(kernel, target, warmup, rep, *memory)
                 jobs[call] = _Job(number, job.worker, time.monotonic() + limit)
             else:  # it is not needed, or its device may be unusable now
                 ray.kill(job.worker)
-            if job.number is not None:
+            if job.number is None:
+                if isinstance(result, Exception) and not (slots := slots - 1):
+                    needed = "each needs Tegula, and a free device like this process's"
+                    raise ToolchainError(f"no Ray worker could start ({result}): {needed}")
+            elif isinstance(result, WorkerLost) and job.number not in retried:
+                retried.add(job.number)
+                waiting.append(job.number)
+            else:
                 yield job.number, result
-            elif isinstance(result, Exception) and not (slots := slots - 1):
-                raise ToolchainError("no Ray worker could start: each needs Tegula, and a device that is free")
     finally:
         for job in jobs.values():
             ray.kill(job.worker)
@@ -106,4 +121,4 @@ def _result(ray: Any, call: Any) -> float | Exception:
             raise error.cause from None
         return error.cause if isinstance(error.cause, Exception) else LaunchError(str(error))
     except ray.exceptions.RayError:
-        return LaunchError("the worker died")
+        return WorkerLost("the worker died")

@@ -5,7 +5,6 @@ This uses pickle, as Ray itself does between a job's own processes. Nothing of i
 
 from __future__ import annotations
 
-import ctypes
 import io
 import pickle
 from collections.abc import Callable, Sequence
@@ -15,14 +14,15 @@ from typing import Any
 import numpy as np
 
 from tegula import ir
-from tegula.errors import NOWHERE, ArgumentError
+from tegula.errors import NOWHERE
 from tegula.runtime import Launcher, Place
-from tegula.runtime.arrays import Array, adapt, default_library, span
+from tegula.runtime.arrays import Array, default_library
 from tegula.toolchain import driver
+from tegula.tuning import memory
+from tegula.tuning.footprint import Footprint
 from tegula.tuning.trial import Trial
 
 _SINGLETONS = {"multiprocessors": ir.MULTIPROCESSORS, "nowhere": NOWHERE}
-_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,15 @@ class _Unpickler(pickle.Unpickler):
         return self._known[pid]
 
 
+def can_travel(trial: Trial) -> bool:
+    """Whether it has no hooks, and all the memory that it touches can be copied."""
+    program = trial.launcher.program
+    given = [arg for param, arg in zip(program.params, trial.args, strict=True) if isinstance(param, ir.Buffer)]
+    copied = sum(len(block.arrays) for block in memory.blocks_of(program, trial.args))
+    hooked = trial.hooks or trial.launcher.options.hook
+    return not hooked and copied == sum(arg is not None for arg in given) and Footprint(program).is_closed
+
+
 class Packer:
     """Packs trials. Memory that several of them use is handed to `share` once, and travels as what that returns."""
 
@@ -80,45 +89,31 @@ class Packer:
     def pack(self, trial: Trial) -> tuple[bytes, list[Any]]:
         """The trial without its tensors' memory, and that memory. Overlaps and alignments are kept."""
         launcher, args = trial.launcher, list(trial.args)
-        arrays: dict[int, Array] = {}
-        for place, param in enumerate(launcher.program.params):
-            if isinstance(param, ir.Buffer) and args[place] is not None:
-                if (array := adapt(args[place])) is None:
-                    raise ArgumentError(f"`{param.name}` is a bare address, whose memory cannot be sent to a worker")
-                arrays[place] = array
-        blocks: list[tuple[int, int]] = []
-        devices: list[str] = []
-        for place, array in sorted(arrays.items(), key=lambda item: span(item[1])):
-            start, end = span(array)
-            if blocks and start < blocks[-1][1]:
-                blocks[-1] = blocks[-1][0], max(end, blocks[-1][1])
-            else:
-                blocks.append((start, end))
-                devices.append(array.device)
-            offset = array.address - blocks[-1][0]
-            args[place] = _View(len(blocks) - 1, offset, array.dtype, array.itemsize, array.shape, array.strides)
-        for block, device in zip(blocks, devices, strict=True):
-            if block not in self._shared:
-                self._shared[block] = self._share(_read(*block, device))
+        blocks = memory.blocks_of(launcher.program, args)
+        for number, block in enumerate(blocks):
+            for place, array in block.arrays.items():
+                offset = array.address - block.start
+                args[place] = _View(number, offset, array.dtype, array.itemsize, array.shape, array.strides)
+            if (block.start, block.end) not in self._shared:
+                self._shared[block.start, block.end] = self._share(_read(block))
 
         pickler = _Pickler(body := io.BytesIO())
-        pickler.dump((launcher.program, launcher.options, args, [start % _ALIGNMENT for start, _ in blocks]))
+        pickler.dump((launcher.program, launcher.options, args, [block.start % memory.ALIGNMENT for block in blocks]))
         by_age = sorted(pickler.variables.items(), key=lambda item: item[0].order)
         table = [(number, var.name, var.dtype, var.range) for var, number in by_age]
-        return pickle.dumps((table, body.getvalue())), [self._shared[block] for block in blocks]
+        return pickle.dumps((table, body.getvalue())), [self._shared[block.start, block.end] for block in blocks]
 
 
-def unpack(packed: bytes, memory: Sequence[Any], target: str, place: Place) -> Trial:
+def unpack(packed: bytes, contents: Sequence[Any], target: str, place: Place) -> Trial:
     """The trial again, over new memory in this process."""
     table, body = pickle.loads(packed)
     variables = {number: ir.Var(*fields) for number, *fields in table}
     program, options, args, misalignments = _Unpickler(io.BytesIO(body), variables).load()
     library, blocks = default_library(place.device), []
-    for data, misalignment in zip(memory, misalignments, strict=True):
-        block = library.new_empty((len(data) + _ALIGNMENT,), "uint8")
-        start = block.address + (misalignment - block.address) % _ALIGNMENT
-        _copy(start, data.ctypes.data, len(data), place.device)
-        blocks.append((block.owner, start))
+    for data, misalignment in zip(contents, misalignments, strict=True):
+        room, start = memory.aligned_room(library, len(data), misalignment)
+        _transfer(start, data.ctypes.data, len(data), place.device)
+        blocks.append((room.owner, start))
 
     def tensor(view: _View) -> Array:
         owner, start = blocks[view.block]
@@ -127,16 +122,13 @@ def unpack(packed: bytes, memory: Sequence[Any], target: str, place: Place) -> T
     return Trial(Launcher(program, options, target), [tensor(arg) if isinstance(arg, _View) else arg for arg in args])
 
 
-def _read(start: int, end: int, device: str) -> Any:
-    data = np.empty(end - start, np.uint8)
-    _copy(data.ctypes.data, start, end - start, device)
+def _read(block: memory.Block) -> Any:
+    data = np.empty(block.size, np.uint8)
+    _transfer(data.ctypes.data, block.start, block.size, block.device)
     return data
 
 
-def _copy(to: int, source: int, count: int, device: str) -> None:
-    if device == "cpu":
-        ctypes.memmove(to, source, count)
-        return
-    with driver.current(int(device.removeprefix("cuda:"))):
-        driver.call("cuCtxSynchronize")
-        driver.call("cuMemcpy", ctypes.c_void_p(to), ctypes.c_void_p(source), ctypes.c_size_t(count))
+def _transfer(to: int, source: int, count: int, device: str) -> None:
+    memory.copy(to, source, count, device)
+    if device != "cpu":
+        driver.synchronize(int(device.removeprefix("cuda:")))

@@ -9,24 +9,27 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from tegula.errors import KernelFault, ResourceError, TegulaError, ToolchainError
-from tegula.runtime import Place, streams, tracing, watching
+from tegula.errors import CompileError, KernelFault, ResourceError, TegulaError, ToolchainError
+from tegula.runtime import Place, streams, tracing, variants, watching
 from tegula.toolchain import driver, host, store
 from tegula.tuning import records, timing
-from tegula.tuning.trial import Trial
+from tegula.tuning.trial import Rehearsal, Trial, Untriable
 
 Config = TypeVar("Config")
 
 AFRESH = "TEGULA_RETUNE"
 CLUSTER = "TEGULA_RAY"
 _TOO_LARGE = "does not fit: "
+_HUNG = "TimeoutError: the trial took over"
+_FAULTED = "KernelFault: "
+_LOST = ("WorkerLost: ", "LaunchError: the worker died")
 
 
 class TuningWarning(UserWarning):
-    """A config failed, and the sweep went on without it."""
+    """A config failed, and the sweep went on without it; or one was taken untried."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Tuned(Generic[Config]):
 
     config: Config
     milliseconds: float
-    """Zero on the emulator, where nothing is timed."""
+    """Zero where nothing was timed, as on the emulator."""
     outcomes: tuple[Outcome[Config], ...]
 
 
@@ -63,16 +66,17 @@ def autotune(
     rep: float = 100,
     persist: bool = True,
 ) -> Tuned[Config]:
-    """Find the fastest config of a kernel, leaving every tensor as it was. The winner is not launched.
+    """Find the fastest config of a kernel, writing to none of the caller's memory. The winner is not launched.
 
-    Each trial is stored as it ends, under the kernel's `name` and `source`, the `key` and the device, so a sweep that
-    was done or begun before goes on where it stopped. A config that fails is reported and passed over; if all fail,
-    the first error is raised. On the emulator the first config that works wins.
+    Each trial is stored as it ends, under the kernel's `name` and `source`, the `key` and the device, and holds for as
+    long as its config traces to the same program. So a sweep that was done or begun before goes on where it stopped.
+    A config that fails is reported and passed over; if all fail, the first error is raised. On the emulator the first
+    config that works wins.
 
     Args:
         build: Traces the kernel for a config. It is called in the caller's thread.
         describe: Gives the values that tell a config from the others, in any process.
-        check: Sees a trial and the result of one launch, and raises if that is wrong.
+        check: Sees a trial, over copies of what it writes, and the result of one launch, and raises if that is wrong.
         bench: Gives the milliseconds that a call takes, in place of `timing.measure` with `warmup` and `rep`.
     """
     if not configs:
@@ -108,71 +112,97 @@ class _Sweep(Generic[Config]):
         self.record, self.configs, self.build, self.place = record, configs, build, place
         self.check, self.persist = check, persist
         self.descriptions = [records.plain(describe(config)) for config in configs]
+        self.trials: dict[int, Trial] = {}
         self.outcomes: dict[int, Outcome[Config]] = {}
         self.errors: dict[int, Exception] = {}
         self.checked: set[int] = set()
+        self.familiar: set[int] = set()
+        """The configs that have failed just as they did in an earlier sweep."""
         self.advance: Callable[[], None] = lambda: None
-        if persist and os.environ.get(AFRESH) != "1":
-            self._recall()
-
-    def _recall(self) -> None:
-        records.recall(self.record)
-        known = {records.text_of(trial["config"]): trial for trial in self.record.trials}
-        texts = [records.text_of(description) for description in self.descriptions]
-        for number, text in enumerate(texts):
-            if (trial := known.get(text)) and texts.count(text) == 1:
-                self.outcomes[number] = Outcome(self.configs[number], trial.get("milliseconds"), trial.get("problem"))
-        if len(self.outcomes) == len(texts) and not self._ranking():  # the user needs the error itself
-            self.outcomes.clear()
+        self.capturing = place.index is not None and driver.is_capturing(place.index, streams.current(place.index))
 
     def take_first(self) -> None:
         for number, config in enumerate(self.configs):
             with self._attempt(number):
-                trial = self.build(config)
+                trial = self.trials[number] = self.build(config)
                 trial.launcher.compiled(*trial.args)
-                self._verify(number, trial)
+                self._verify(number)
                 self._conclude(number, 0.0)
                 return
 
     def time_all(self, warmup: float, rep: float, bench: Callable[[timing.Call], Any] | None) -> None:
-        if not (pending := [number for number in range(len(self.configs)) if number not in self.outcomes]):
+        if self.persist and os.environ.get(AFRESH) != "1":
+            records.recall(self.record)
+            records.collect(self.record)
+        for number, config in enumerate(self.configs):
+            with self._attempt(number):
+                self.trials[number] = self.build(config)
+        if self.record.trials:
+            self._take_stored()
+        if not (pending := self._pending()):
             return
-        if (index := self.place.index) is not None and driver.is_capturing(index, streams.current(index)):
+        if self.capturing:
             raise TegulaError(f"{self.record.kernel} cannot be tuned in a CUDA graph: call it once before the capture")
+        self._wait()
         with _progress(self.record.kernel, 2 * len(pending)) as self.advance:
             if (address := os.environ.get(CLUSTER)) and bench is None:
-                self._time_on_cluster(address, pending, warmup, rep)
+                self._time_on_cluster(address, warmup, rep)
             # Nothing is timed until all is compiled, since busy cores would disturb the times.
-            for number, trial in self._compile([n for n in pending if n not in self.outcomes]).items():
+            for number, rehearsal in self._compile().items():
                 with self._attempt(number):
-                    self._verify(number, trial)
-                    self._conclude(number, trial.time(self.place, warmup, rep, bench))
+                    self._verify(number)
+                    with self._answering_for(number):
+                        milliseconds = rehearsal.stage().time(warmup, rep, bench)
+                    self._conclude(number, milliseconds)
 
-    def _compile(self, pending: Sequence[int]) -> dict[int, Trial]:
-        started: dict[int, tuple[Trial, Future[Any]]] = {}
+    def _pending(self) -> list[int]:
+        return [number for number in self.trials if number not in self.outcomes]
+
+    def _program(self, number: int) -> str:
+        trial = self.trials.get(number)
+        return variants.fingerprint(trial.launcher.program, trial.launcher.options) if trial else ""
+
+    def _take_stored(self) -> None:
+        stored = {}
+        for number in self.trials:
+            trial = self.record.find(self.descriptions[number], self._program(number))
+            if trial and self._holds(trial) and self.descriptions.count(self.descriptions[number]) == 1:
+                stored[number] = Outcome(self.configs[number], trial.get("milliseconds"), trial.get("problem"))
+        # Where all have failed, the user needs the error itself.
+        if len(stored) < len(self.trials) or any(outcome.problem is None for outcome in stored.values()):
+            self.outcomes.update(stored)
+
+    def _holds(self, trial: Mapping[str, Any]) -> bool:
+        """A failure may have come of the data, the reference or the machine, so most are tried again."""
+        if (problem := trial.get("problem")) is None or self.capturing:
+            return True
+        if trial.get("compiler", store.source_digest()) != store.source_digest():
+            return False
+        if problem.startswith(_LOST):  # only a cluster can afford another try
+            return not os.environ.get(CLUSTER)
+        return bool(problem.startswith((_TOO_LARGE, _HUNG)) or (problem.startswith(_FAULTED) and self.place.target.gpu))
+
+    def _compile(self) -> dict[int, Rehearsal]:
+        started: dict[int, tuple[Rehearsal, Future[Any]]] = {}
         pool = ThreadPoolExecutor(host.core_count(), "tegula-compile")
         try:
-            for number in pending:
+            for number in self._pending():
                 with self._attempt(number):
-                    trial = self.build(self.configs[number])
-                    started[number] = trial, pool.submit(trial.launcher.compiled, *trial.args)
+                    rehearsal = Rehearsal(self.trials[number], self.place)
+                    started[number] = rehearsal, pool.submit(rehearsal.compile)
             for number, (_, future) in started.items():
                 with self._attempt(number):
                     future.result()
                 self.advance()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        return {number: trial for number, (trial, _) in started.items() if number not in self.outcomes}
+        return {number: rehearsal for number, (rehearsal, _) in started.items() if number not in self.outcomes}
 
-    def _time_on_cluster(self, address: str, pending: Sequence[int], warmup: float, rep: float) -> None:
-        """A trial with hooks cannot leave this process, and stays pending."""
-        from tegula.tuning import cluster
+    def _time_on_cluster(self, address: str, warmup: float, rep: float) -> None:
+        """A trial that cannot leave this process stays pending."""
+        from tegula.tuning import cluster, parcel
 
-        trials = {}
-        for number in pending:
-            with self._attempt(number):
-                if (trial := self.build(self.configs[number])).call is None:
-                    trials[number] = trial
+        trials = {number: self.trials[number] for number in self._pending() if parcel.can_travel(self.trials[number])}
         for number, result in cluster.time_trials(address, trials, self.place, warmup, rep):
             self.advance()
             if isinstance(result, Exception):
@@ -180,10 +210,33 @@ class _Sweep(Generic[Config]):
             else:
                 self._conclude(number, result)
 
-    def _verify(self, number: int, trial: Trial) -> None:
-        if self.check:
-            trial.verify(self.check)
-        self.checked.add(number)
+    def _verify(self, number: int) -> None:
+        if self.check and number not in self.checked:
+            stage = Rehearsal(self.trials[number], self.place, room=math.inf).stage()
+            with self._answering_for(number):
+                result = stage.run()
+            self.check(stage.trial, result)
+            self.checked.add(number)
+
+    def _wait(self) -> None:
+        """Bring a GPU's fault to light, which every later call would report."""
+        if self.place.index is not None and not self.capturing:
+            driver.synchronize(self.place.index)
+
+    @contextmanager
+    def _answering_for(self, number: int) -> Iterator[None]:
+        """Around a config's own launches. No fault from before them, or from a reference, is put down to it."""
+        self._wait()
+        try:
+            try:
+                yield
+            finally:
+                self._wait()
+        except KernelFault as fault:
+            if self.place.target.kind != "cpu":
+                self._fail(number, fault)
+                fault.add_note(f"while tuning {self.record.kernel} with {self._label(number)}")
+            raise
 
     @contextmanager
     def _attempt(self, number: int) -> Iterator[None]:
@@ -192,11 +245,11 @@ class _Sweep(Generic[Config]):
         except ToolchainError:
             raise
         except Exception as error:
-            self._fail(number, error)
             if isinstance(error, KernelFault) and self.place.target.kind != "cpu":
-                # A GPU is unusable after a fault, and on the emulator the fault is what the user came for.
-                error.add_note(f"while tuning {self.record.kernel} with {self._label(number)}")
-                raise
+                raise  # a GPU is unusable after a fault, and on the emulator the fault is what the user came for
+            if not isinstance(error, CompileError):
+                self._wait()
+            self._fail(number, error)
 
     def _fail(self, number: int, error: Exception) -> None:
         self.errors[number] = error
@@ -210,37 +263,54 @@ class _Sweep(Generic[Config]):
             milliseconds, problem = None, f"its time was given as {milliseconds}"
         self.outcomes[number] = Outcome(self.configs[number], milliseconds, problem)
         if self.persist:
-            result = {"problem": problem} if milliseconds is None else {"milliseconds": milliseconds}
-            self.record.add([{"config": self.descriptions[number], **result}])
-            records.save(self.record)
+            trial = {"config": self.descriptions[number], "program": self._program(number)}
+            trial |= (
+                {"problem": problem, "compiler": store.source_digest()} if problem else {"milliseconds": milliseconds}
+            )
+            if trial in self.record.trials:
+                self.familiar.add(number)
+            else:
+                self.record.add([trial])
+                records.save(replace(self.record, trials=[trial]))
+                records.collect(self.record)
         self.advance()
 
     def _label(self, number: int) -> str:
         return records.label(self.descriptions[number])
 
-    def _ranking(self) -> list[tuple[float, int]]:
-        return sorted((o.milliseconds, number) for number, o in self.outcomes.items() if o.milliseconds is not None)
-
     def winner(self) -> Tuned[Config]:
-        """The fastest config that passes the check here and now, even if its time was taken elsewhere."""
-        for milliseconds, number in self._ranking():
-            if self.check and number not in self.checked:
-                with self._attempt(number):
-                    self._verify(number, self.build(self.configs[number]))
-            if self.outcomes[number].problem is None:
-                self._report_failures()
-                return Tuned(self.configs[number], milliseconds, tuple(o for _, o in sorted(self.outcomes.items())))
+        """The fastest config that compiles and passes the check here and now, even if its time was taken elsewhere."""
+        ranking = sorted((o.milliseconds, number) for number, o in self.outcomes.items() if o.milliseconds is not None)
+        for milliseconds, number in ranking:
+            if self._works(number, checking=True):
+                return self._tuned(number, milliseconds)
+        for number, error in sorted(self.errors.items()):
+            if isinstance(error, Untriable) and self._works(number, checking=False):
+                taken = f"{self._label(number)} is taken, neither timed nor checked"
+                warnings.warn(f"{self.record.kernel} cannot be tried, so {taken}: {error}", TuningWarning, stacklevel=3)
+                return self._tuned(number, 0.0)
         # A mistake in the kernel tells the user more than a config that is too large.
         errors = sorted(self.errors.items(), key=lambda item: (isinstance(item[1], ResourceError), item[0]))
-        number, error = errors[0] if errors else (0, TegulaError(self.outcomes[0].problem))
-        error.add_note(f"no config of {self.record.kernel} works; this is the error of {self._label(number)}")
-        raise error
+        number, failure = errors[0] if errors else (0, TegulaError(self.outcomes[0].problem))
+        failure.add_note(f"no config of {self.record.kernel} works; this is the error of {self._label(number)}")
+        raise failure
 
-    def _report_failures(self) -> None:
+    def _works(self, number: int, checking: bool) -> bool:
+        with self._attempt(number):
+            trial = self.trials[number]
+            trial.launcher.compiled(*trial.args)
+            if checking:
+                self._verify(number)
+            return True
+        return False
+
+    def _tuned(self, winner: int, milliseconds: float) -> Tuned[Config]:
         for number, error in sorted(self.errors.items()):
-            if not isinstance(error, ResourceError):
+            expected = isinstance(error, ResourceError) or (isinstance(error, Untriable) and not milliseconds)
+            if not expected and number not in self.familiar:
                 message = f"{self.record.kernel} failed with {self._label(number)}: {self.outcomes[number].problem}"
                 warnings.warn(message, TuningWarning, stacklevel=4)
+        return Tuned(self.configs[winner], milliseconds, tuple(o for _, o in sorted(self.outcomes.items())))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -11,7 +12,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from tegula import ir
-from tegula.runtime import locate
+from tegula.runtime import Launcher, locate
+from tegula.runtime.arrays import is_torch
 from tegula.runtime.freshness import Watch, freeze
 from tegula.tilelang.autotuner.param import AutotuneResult, ProfileArgs
 from tegula.tilelang.backend.target import tegula_target
@@ -66,6 +68,12 @@ def _described(value: Any) -> Any:
     return [str(value.dtype), list(map(str, value.shape))] if hasattr(value, "shape") else repr(value)
 
 
+def _copied(inputs: Sequence[Any]) -> list[Any]:
+    """Inputs for a reference, which may write to any of them."""
+    clones = {id(x): x.detach().clone().requires_grad_(x.requires_grad) for x in inputs if is_torch(x)}
+    return copy.deepcopy(list(inputs), clones)
+
+
 class _Search:
     """One sweep. Candidates with the same parameters share their inputs and the reference's results."""
 
@@ -73,7 +81,9 @@ class _Search:
         self.build, self.profile = build, profile
         self.given = get_autotune_inputs() or (None if profile.supply_prog else given)
         self.made_up: dict[str, Sequence[Any]] = {}
+        self.fed: dict[Launcher, Sequence[Any]] = {}
         self.expected: dict[int, Any] = {}
+        """By the identity of the inputs."""
 
     def inputs(self, kernel: JITKernel) -> Sequence[Any]:
         if self.given is not None:
@@ -86,9 +96,9 @@ class _Search:
     def check(self, trial: Any, results: Any) -> None:
         profile = self.profile
         assert profile.ref_prog is not None
-        if (key := id(trial.args)) not in self.expected:
-            self.expected[key] = trial.args, profile.ref_prog(*trial.args)
-        expected = self.expected[key][1]
+        if id(inputs := self.fed[trial.launcher]) not in self.expected:
+            self.expected[id(inputs)] = profile.ref_prog(*_copied(inputs))
+        expected = self.expected[id(inputs)]
         if profile.manual_check_prog:
             profile.manual_check_prog(as_list(results), as_list(expected))
         else:
@@ -101,7 +111,7 @@ class _Search:
             )
 
     def fingerprint(self, configs: list[Config]) -> str:
-        """The first candidate that traces, as text: it changes with any macro or value that the function uses."""
+        """The first candidate that traces, as text: it tells the sizes that the function was called with."""
         for config in configs:
             try:
                 return ir.program_text(self.build(config).program)
@@ -114,7 +124,7 @@ class _Search:
 
         def trial(config: Config) -> tuning.Trial:
             kernel = self.build(config)
-            return tuning.Trial(kernel.launcher, self.inputs(kernel))
+            return tuning.Trial(kernel.launcher, self.fed.setdefault(kernel.launcher, self.inputs(kernel)))
 
         profile = self.profile
         checked = profile.ref_prog is not None and not profile.skip_check
@@ -131,7 +141,7 @@ class _Search:
         )
         kernel = self.build(best.config)
         reference = profile.ref_prog and do_bench(
-            functools.partial(profile.ref_prog, *self.inputs(kernel)), profile.warmup, profile.rep
+            functools.partial(profile.ref_prog, *_copied(self.inputs(kernel))), profile.warmup, profile.rep
         )
         kernel.latency, kernel.config, kernel.ref_latency = best.milliseconds, best.config, reference
         return AutotuneResult(best.milliseconds, best.config, reference, kernel)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from tegula.errors import ArgumentError, CompileError
@@ -20,6 +21,7 @@ from tegula.triton.tools.tensor_descriptor import TensorDescriptor
 
 if TYPE_CHECKING:
     from tegula.tuning import Trial, Tuned
+    from tegula.tuning.trial import StandInFor
 
 Hook = Callable[..., object]
 _name_of = cache(str)
@@ -54,7 +56,7 @@ class Config:
 
 
 class Autotuner(KernelInterface):
-    """A kernel that picks its fastest config for each key. Every tensor that a trial writes is restored after it."""
+    """A kernel that picks its fastest config for each key. No trial writes to the caller's tensors."""
 
     fn: KernelInterface
 
@@ -94,6 +96,13 @@ class Autotuner(KernelInterface):
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if tracing.THREADS and tracing.active():
             return None
+        keywords = self._configured(args, grid, kwargs)
+        try:
+            return self.fn.run(*args, grid=grid, warmup=warmup, **keywords)
+        except CompileError:  # a helper, a constexpr outside the key or the device may not be what it won with
+            if len(self.configs) == 1:
+                raise
+        self.cache.pop(self._key(args, kwargs), None)
         return self.fn.run(*args, grid=grid, warmup=warmup, **self._configured(args, grid, kwargs))
 
     def trial(self, *args: Any, grid: Any, **kwargs: Any) -> Trial:
@@ -108,12 +117,15 @@ class Autotuner(KernelInterface):
         """A launch's keywords, with those of the best config."""
         config = self.configs[0]
         if len(self.configs) > 1:
-            named = dict(zip(self.arg_names, args, strict=False), **kwargs)
-            dtypes = [_name_of(value.dtype) for value in named.values() if hasattr(value, "dtype")]
-            key = (*[named[name] for name in self.keys if name in named], *dtypes)
+            key = self._key(args, kwargs)
             config = self.cache.get(key) or self.cache.setdefault(key, self._tune(key, args, grid, kwargs))
         self.best_config = config
         return self._with(config, args, kwargs)
+
+    def _key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        dtypes = [_name_of(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+        return (*[named[name] for name in self.keys if name in named], *dtypes)
 
     def _with(self, config: Config, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         if both := sorted(kwargs.keys() & config.kwargs.keys()):
@@ -150,25 +162,30 @@ class Autotuner(KernelInterface):
         """Time some configs. Without a key, nothing is stored."""
         from tegula import tuning
 
-        named = dict(zip(self.arg_names, args, strict=False))
+        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
 
-        def launch(config: Config) -> None:
-            keywords = self._with(config, args, kwargs)
-            self.pre_hook({**named, **keywords})
+        @contextmanager
+        def hooks(config: Config, stand_in_for: StandInFor) -> Iterator[None]:
+            seen = {name: _standing_in(value, stand_in_for) for name, value in named.items()} | config.all_kwargs()
+            if config.pre_hook:
+                config.pre_hook(seen)
+            self.pre_hook(seen)
             failure = None
             try:
-                self.fn.run(*args, grid=grid, **keywords)
+                yield
             except Exception as error:
                 failure = error
                 raise
             finally:
-                self.post_hook({**named, **keywords}, exception=failure)
+                self.post_hook(seen, exception=failure)
 
         def build(config: Config) -> Trial:
             trial = self.fn.trial(*args, grid=grid, **self._with(config, args, kwargs))
             hooked = config.pre_hook or self.reset_to_zero or (self.pre_hook, self.post_hook) != (self._zero, _nothing)
-            return replace(trial, call=lambda: launch(config)) if hooked else trial
+            return replace(trial, hooks=partial(hooks, config)) if hooked else trial
 
+        if not self.user_defined_pre_hook:  # the copies start from these
+            self._zero(named)
         bench = None if self.do_bench is testing.do_bench else self.do_bench
         try:
             return tuning.autotune(
@@ -214,6 +231,13 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 def _memory(arg: Any) -> Any:
     """The tensor behind an argument."""
     return _memory(arg.base) if isinstance(arg, TensorWrapper | TensorDescriptor) else arg
+
+
+def _standing_in(arg: Any, stand_in_for: StandInFor) -> Any:
+    """An argument as a trial's hooks see it."""
+    if isinstance(arg, TensorDescriptor):
+        return replace(arg, base=stand_in_for(arg.base))
+    return stand_in_for(arg)
 
 
 def _innermost(kernel: Any) -> JITFunction:
@@ -265,7 +289,7 @@ def autotune(
     Args:
         prune_configs_by: May hold "early_config_prune", and "perf_model" with "top_k".
         reset_to_zero: Tensors to clear before each trial, and after the last.
-        restore_value: Ignored: every tensor that a trial writes is restored.
+        restore_value: Ignored: no trial writes to the caller's tensors.
         pre_hook: Runs before each trial in place of `reset_to_zero`, and with `reset_only=True` after the last.
         post_hook: Runs after each trial, with its `exception` or None.
         cache_results: Ignored: results are always stored, unless they come from the user's own `do_bench`.
