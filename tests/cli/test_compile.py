@@ -2,6 +2,8 @@
 
 import pytest
 
+from tegula.tilelang.tools.compile_only import compile_file
+
 KERNELS = """\
 import tilelang.language as T
 import triton
@@ -51,6 +53,26 @@ def test_a_factory_that_needs_arguments_is_named_in_one_line(run_tegula, tmp_pat
     (source := tmp_path / "factory.py").write_text("import tilelang\n@tilelang.jit\ndef make(m, n): pass\n")
     done = run_tegula("compile", source, "-o", tmp_path / "out.c")
     assert done.returncode == 1 and done.stderr.startswith("error: make() is missing the arguments m, n")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("helper.py", "x = 1"), ("__init__.py", ""), ("mine.cu", "__global__ void mine() {}"), ("notes.txt", "keep")],
+)
+def test_only_an_earlier_output_is_overwritten(files, name, text, capsys):
+    source, output = files
+    (other := output.with_name(name)).write_text(text)
+    for given in (source, source.with_name("absent.py")):
+        assert compile_file(given, other, lambda module: "new") == 2
+        assert other.read_text() == text
+    assert "holds no generated source" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("target", ["c", "cuda"])
+def test_an_earlier_output_may_have_any_name(run_tegula, files, target):
+    source, output = files
+    for _ in range(2):
+        assert run_tegula("compile", source, "-o", output.with_name("out.txt"), "--target", target).returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tegula.cli import main
 
 SCRIPT = """
@@ -31,6 +33,25 @@ def test_results_are_made_exported_and_used_elsewhere(tmp_path, monkeypatch, cap
     monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path / "there"))
     assert main(["tune", "--target", "cpu", "--import", str(first), "--export", str(second), str(script)]) == 0
     assert second.read_text() == first.read_text()
+
+
+def test_an_export_has_the_results_of_a_program_that_turns_the_cache_off(tmp_path, monkeypatch):
+    (script := tmp_path / "script.py").write_text("import tilelang\ntilelang.disable_cache()\n" + SCRIPT)
+    monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path / "cache"))
+    out = tmp_path / "out.json"
+    assert main(["tune", "--target", "cpu", "--export", str(out), str(script)]) == 0
+    (result,) = json.loads(out.read_text())["results"]
+    assert len(result["trials"]) == 2
+
+
+@pytest.mark.parametrize(
+    "text", ["print(1)", '{"name": "x"}', '{"format": "tegula-tuning", "version": 2, "results": []}']
+)
+def test_an_export_to_another_kind_of_file_is_refused_before_the_program_runs(tmp_path, text, capsys):
+    (script := tmp_path / "script.py").write_text("raise SystemExit(3)")
+    (path := tmp_path / "mine.json").write_text(text)
+    assert main(["tune", "--export", str(path), str(script)]) == 1
+    assert path.read_text() == text and "left as it is" in capsys.readouterr().err
 
 
 def test_a_failing_program_exports_nothing(tmp_path):

@@ -36,7 +36,7 @@ def explain(run_tegula, tmp_path):
 
 
 @WITHOUT_GPU
-def test_small_launches_run_and_large_ones_do_not(explain, tmp_path):
+def test_without_values_a_script_goes_on_past_a_large_launch(explain, tmp_path):
     script = """
         import torch
         print(sys.argv[1:], torch.cuda.get_device_capability())
@@ -52,13 +52,47 @@ def test_small_launches_run_and_large_ones_do_not(explain, tmp_path):
         fill[(1,)](out.double(), 1.0)
         assert out.sum() == 0
     """
-    done = explain(script, "--size", "3", "--html", "page.html", "--target", "cuda:sm_80", "--", "--html", "own")
+    options = "--without-values", "--html", "page.html", "--target", "cuda:sm_80"
+    done = explain(script, "--size", "3", *options, "--", "--html", "own")
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("['--size', '3', '--html', 'own'] (8, 0)\nuntouched 448.0\n")
     assert "spin  script.py:11  for cuda:sm_80 (A100)" in done.stdout
     assert "spin would take long on the CPU" in done.stderr
     assert "stopped at its own check" in done.stderr and "3 kernels" in done.stderr
     assert (tmp_path / "page.html").read_text(encoding="utf-8").count("<main>") == 3
+
+
+@WITHOUT_GPU
+def test_a_script_ends_at_a_large_launch_whatever_would_run_next(explain, tmp_path):
+    script = """
+        import atexit, numpy, threading
+        out = numpy.zeros(64, "float32")
+        fill[(1,)](out, 7.0)
+        print(out[0])
+        atexit.register(numpy.save, "result.npy", out)
+
+        def work():
+            try:
+                spin[(1 << 20,)](out, 1 << 30)
+            finally:
+                numpy.save("result.npy", out)
+
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+        numpy.save("result.npy", out)
+    """
+    for _ in range(2):  # the second page replaces the first
+        done = explain(script, "--html", "page.html")
+        assert done.returncode == 0 and "The script was ended there" in done.stderr
+    assert done.stdout.startswith("7.0\n") and "spin  script.py:11" in done.stdout
+    assert (tmp_path / "page.html").exists() and not (tmp_path / "result.npy").exists()
+
+
+def test_only_an_earlier_page_is_overwritten(tmp_path, capsys):
+    (page := tmp_path / "index.html").write_text("<!doctype html><h1>Mine</h1>")
+    with pytest.raises(SystemExit):
+        main(["explain", "--html", str(page), __file__])
+    assert "no page of this command's" in capsys.readouterr().err and "Mine" in page.read_text()
 
 
 def test_a_failing_script_keeps_its_traceback_and_its_report(explain):
@@ -80,7 +114,7 @@ def test_first_ends_the_script(explain):
         while True:
             try:
                 fill[(1,)](numpy.zeros(64, "float32"), 7.0)
-            except Exception:
+            except BaseException:
                 pass
     """
     done = explain(script, "--first", "1", "--target", "cpu")

@@ -1,7 +1,7 @@
 """Write the CUDA C++ or C of a kernel in a Python file, with #line directives. This needs no GPU and runs no kernel.
 
 It takes the file's first TileLang kernel or, with --signature, its Triton kernel. The file may import the language
-under either name. A failure leaves no output, old or new.
+under either name. A failure leaves no output, old or new. Only an earlier output is overwritten.
 """
 
 from __future__ import annotations

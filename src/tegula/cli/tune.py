@@ -10,6 +10,8 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from tegula.cli.program import add_program
 from tegula.errors import TegulaError
@@ -25,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--ray", metavar="ADDRESS", help="spread the trials over a running Ray cluster: auto or host:port"
     )
     parser.add_argument("--import", dest="imports", metavar="FILE", action="append", help="take results in first")
-    parser.add_argument("--export", metavar="FILE", help="write all stored results here at the end")
+    parser.add_argument("--export", metavar="FILE", help="add all results to this file at the end")
     add_program(parser)
 
 
@@ -33,23 +35,38 @@ def execute(arguments: argparse.Namespace) -> int:
     if not store.enabled():
         arguments.refuse("results are kept in the cache, which TEGULA_CACHE=0 turns off")
     try:
+        results: list[records.Record] = []
+        if arguments.export:
+            records.exported_before(arguments.export)
+            if os.path.isdir(arguments.export) or not Path(arguments.export).parent.is_dir():
+                arguments.refuse(f"--export takes a file in an existing folder, not {arguments.export!r}")
         for path in arguments.imports or ():
             print(f"imported {records.import_results(path)} results from {path}")
-        if arguments.program and (status := _run(arguments)):
-            return status
-        for record in (results := records.stored_results()):
-            print(_summary(record))
-        if not results:
-            print("no tuning results are stored")
-        if arguments.export:
-            print(f"exported {records.export_results(arguments.export)} results to {arguments.export}")
+            results += records.read(path)
+        results += records.stored_results()
+        if arguments.program:
+            with tempfile.TemporaryDirectory(prefix="tegula-") as folder:
+                if status := _run(arguments, folder):
+                    return status
+                results += [record for path in sorted(Path(folder).glob("*.json")) for record in records.read(path)]
+        # The file comes first, since the listing ends the command if its reader goes away.
+        exported = records.export_results(arguments.export, results) if arguments.export else None
+        print("\n".join(map(_summary, records.merged(results))) or "no tuning results are stored")
+        if exported is not None:
+            print(f"exported {exported} results to {arguments.export}")
+    except BrokenPipeError:
+        raise
     except (OSError, ValueError) as error:
         raise TegulaError(str(error)) from None
     return 0
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    settings = {tuner.AFRESH: "1" if arguments.afresh else None, tuner.CLUSTER: arguments.ray}
+def _run(arguments: argparse.Namespace, folder: str) -> int:
+    settings = {
+        tuner.AFRESH: "1" if arguments.afresh else None,
+        tuner.CLUSTER: arguments.ray,
+        records.COLLECTED: folder,
+    }
     options = (["--target", arguments.target] if arguments.target else []) + (["-m"] if arguments.module else [])
     command = [sys.executable, "-m", "tegula", "run", *options, *arguments.program]
     sys.stdout.flush()

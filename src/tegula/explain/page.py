@@ -51,6 +51,11 @@ def as_page(title: str, kernels: Sequence[Explanation]) -> str:
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
+def is_page(text: str) -> bool:
+    """Whether `as_page` wrote a text."""
+    return text.startswith("<!doctype html>") and "<header><h1>tegula explain <span>" in text
+
+
 def _kernel(kernel: Explanation) -> Html:
     translation, links = kernel.translation, Links(kernel.translation.written.loc)
     tabs: dict[str, Content] = {"Overview": _overview(kernel, links)}

@@ -1,7 +1,7 @@
 """Running a GPU script where there is no GPU, at whatever size it asks for.
 
 Launches run on the CPU, so that the script gets real values, for as long as they are cheap. From the first that is
-not, launches are only explained.
+not, none runs.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tegula import files
 from tegula.errors import TegulaError
 from tegula.tilelang.backend.target import describe_target, target_is_cuda
 from tegula.tilelang.engine import lower
@@ -25,6 +27,7 @@ from tegula.tilelang.jit.decorator import MissingArguments
 from tegula.tilelang.transform import PassConfigKey, PassContext
 
 _DEFAULT_ARCH = "sm_80"
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".s")
 _is_cuda_target = target_is_cuda
 
 
@@ -80,14 +83,30 @@ def _load(path: Path) -> ModuleType:
     return module
 
 
+def _is_replaceable(path: Path) -> bool:
+    """Whether a file is an earlier output, or else is named like one and holds no code."""
+    if not files.has_content(path):
+        return True
+    text = files.opening(path).rstrip()
+    if path.suffix != ".py" and re.search(r'^#line \d+ "', text, re.MULTILINE) and text.endswith(("}", ";")):
+        return True
+    return path.suffix in _SOURCE_SUFFIXES and not re.search("[#;{/:]", text)
+
+
 def compile_file(input: str | Path, output: str | Path, produce: Callable[[ModuleType], str]) -> int:
-    """Write what `produce` makes of a file, and give the exit status. A failure leaves no output, old or new."""
-    source, target = Path(input), Path(output)
+    """Write what `produce` makes of a file, and give the exit status. A failure leaves no output, old or new.
+
+    A file that is not an earlier output is refused.
+    """
+    source, target = Path(input), Path(output).absolute()
     if source.resolve() == target.resolve() or (source.exists() and target.exists() and source.samefile(target)):
         print(f"error: --output_file {target} is the input file; choose another path", file=sys.stderr)
         return 2
     try:
-        if target.is_file():
+        if not _is_replaceable(target):
+            print(f"error: --output_file {target} holds no generated source; choose another path", file=sys.stderr)
+            return 2
+        if files.has_content(target):
             os.truncate(target, 0) if target.is_symlink() else target.unlink()
         target.write_text(produce(_load(source)), encoding="utf-8")
     except (TegulaError, OSError, ValueError) as error:
