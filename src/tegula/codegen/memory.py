@@ -81,7 +81,10 @@ def swap_loop(stmt: ir.Atomic) -> tuple[ir.Block, ir.Expr]:
     with build.while_(ir.TRUE):
         old = build.let("old", current[()])
         op = {"add": "or", "max": "or", "min": "and"}.get(stmt.op, stmt.op) if dtype is ir.BOOL else stmt.op
-        new = build.let("wanted", value if op == "exchange" else ir.apply(op, old, value))
+        wanted = value if op == "exchange" else ir.apply(op, old, value)
+        if op == "max" and dtype.is_float:
+            wanted = ir.select(ir.apply("isnan", old), old, ir.select(ir.apply("isnan", value), value, wanted))
+        new = build.let("wanted", wanted)
         if stmt.order == "relaxed":
             with build.when(ir.equal(ir.bitcast(new, bits), ir.bitcast(old, bits))):
                 build.emit(ir.Break())

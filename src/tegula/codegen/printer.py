@@ -338,7 +338,8 @@ class Printer:
     def _for(self, loop: ir.For) -> None:
         start, stop, step = self.values(loop.start, loop.stop, loop.step)
         dtype = loop.var.dtype
-        overshoots = dtype.bits < 64 and loop.stop.range.high - 1 + loop.step.range.high > dtype.limits[1]
+        passes_limit = loop.stop.range.high - 1 + loop.step.range.high > dtype.limits[1]
+        overshoots = passes_limit and dtype.bits < 64
         if hint := self.loop_hint(loop):
             self.line(hint, located=False)
         self._depth -= 1  # the counter's scope starts at the header
@@ -346,6 +347,9 @@ class Printer:
             counter = self.names.fresh(f"{loop.var.name}_wide") if overshoots else self.bind(loop.var)
             test = syntax.infix(Code(counter), "<", stop)
             advance = f"++{counter}" if loop.step.range[:2] == (1, 1) else f"{counter} += {step}"
+            if passes_limit and not overshoots:  # there is no wider counter
+                left = f"(u64)({stop}) - (u64){counter}"
+                advance = f"{counter} = {left} > (u64)({step}) ? {counter} + ({step}) : ({stop})"
             with self.braces(f"for ({'i64' if overshoots else c_type(dtype)} {counter} = {start}; {test}; {advance})"):
                 if overshoots:
                     self.define(loop.var, f"({c_type(dtype)}){counter}")

@@ -37,14 +37,8 @@ def _without_unit_axes(loop: ir.Parallel) -> ir.Parallel:
     return ir.Parallel(tuple(kept), tuple(kept.values()), body, loc=loop.loc)
 
 
-def _globals(buffers: frozenset[ir.Buffer]) -> list[ir.Buffer]:
-    found = (buffer for buffer in buffers if buffer.scope is ir.Scope.GLOBAL)
-    return sorted(found, key=_age)
-
-
-def _age(buffer: ir.Buffer) -> tuple[int, int]:
-    assert buffer.base is not None
-    return buffer.base.order
+def _has_globals(buffers: frozenset[ir.Buffer]) -> bool:
+    return any(buffer.scope is ir.Scope.GLOBAL for buffer in buffers)
 
 
 def _may_pass(let: ir.Let, loop: ir.Parallel) -> bool:
@@ -53,7 +47,7 @@ def _may_pass(let: ir.Let, loop: ir.Parallel) -> bool:
     if mine.conflicts(its) or let.var in ir.free_vars([loop]):
         return False
     return not let.value.reads_memory or (
-        is_plain((let, *loop.body)) and not (_globals(mine.reads) and _globals(its.writes))
+        is_plain((let, *loop.body)) and not (_has_globals(mine.reads) and _has_globals(its.writes))
     )
 
 
@@ -85,7 +79,7 @@ def _joined(first: ir.Parallel, second: ir.Parallel, context: Context) -> ir.Par
         if others or buffer.scope in (ir.Scope.GLOBAL, ir.Scope.LOCAL) or not set(first.vars) <= set(indices):
             return None
     for one, other in ((before, after), (after, before)):
-        if not all(context.assume_disjoint(a, b) for a in _globals(one.writes) for b in _globals(other.touches)):
+        if not context.assume_apart(one.writes, other.touches):
             return None
     return replace(first, body=body)
 

@@ -21,12 +21,7 @@ def lower_copies(block: ir.Block) -> ir.Block:
         if not isinstance(stmt, ir.Copy):
             return (stmt,)
         build = ir.Builder(stmt.loc)
-        source, target = fixed(build, stmt.source), fixed(build, stmt.target)
-        if source.buffer.root is target.buffer.root:  # they may overlap
-            staged = build.allocate("staged", source.buffer.dtype, source.shape, ir.Scope.FRAGMENT).region
-            copy(build, source, staged)
-            source = staged
-        copy(build, source, target)
+        copy(build, fixed(build, stmt.source), fixed(build, stmt.target))
         return build.finish()
 
     return ir.transform(block, rule)

@@ -9,6 +9,7 @@ from tegula.cuda.collectives import expand_collectives
 from tegula.cuda.copies import expand_copies
 from tegula.cuda.groups import scope_threads
 from tegula.cuda.inference import infer_layouts
+from tegula.cuda.lockstep import keep_in_step
 from tegula.cuda.lowering import to_threads
 from tegula.cuda.matmul.choose import choose_instructions
 from tegula.cuda.matmul.operands import place_operands
@@ -32,11 +33,11 @@ def lower(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
 def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """The kernel with every decision made, and still in tile ops."""
     _check_cluster(kernel, gpu)
-    kernel = scope_threads(kernel)
+    kernel = keep_in_step(scope_threads(kernel, context), context)
     kernel = clean(place_operands(kernel))
     kernel = choose_instructions(kernel, gpu, context)  # anchors the layouts
     kernel = infer_layouts(kernel, context)  # before scheduling, which must see its conversions and registers
-    kernel = fence_written_tensors(kernel)  # before scheduling, which orders the bulk copies that it makes
+    kernel = fence_written_tensors(kernel, context)  # before scheduling, which orders the bulk copies that it makes
     kernel = _first_that_fits(kernel, gpu, context)
     return place_barriers(kernel, context)  # after the memory plan, since buffers share bytes
 

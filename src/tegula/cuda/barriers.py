@@ -18,7 +18,7 @@ _BLOCK_WIDE = frozenset(
 
 def place_barriers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Make statements take effect in program order. Expects loops to be laid out and shared memory to be planned."""
-    placer = _Placer(kernel)
+    placer = _Placer(kernel, context)
     body = placer.block(kernel.body, Group(0, kernel.threads)).stmts
     return fence_shared(replace(kernel, body=tuple(body)), placer.background)
 
@@ -41,16 +41,12 @@ class _Stretch:
 
 
 class _Placer:
-    def __init__(self, kernel: ir.Kernel) -> None:
-        self.hazards, self.background = Hazards(kernel), Background(kernel.body)
-        self.written = ir.effects(*kernel.body).writes
-        self.orders = any(isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" for stmt in ir.walk(kernel.body))
-
-    def matters(self, found: Iterable[Touch]) -> list[Touch]:
-        return [t for t in found if self.orders or t.buffer.root in self.written or t.buffer.scope is ir.Scope.SHARED]
+    def __init__(self, kernel: ir.Kernel, context: Context) -> None:
+        self.hazards, self.background = Hazards(kernel, context), Background(kernel.body)
 
     def clash(self, earlier: list[Touch], later: list[Touch]) -> bool:
-        return any(self.hazards.between(a, b) for b in later for a in reversed(earlier))
+        tests = self.hazards.between, self.hazards.through_aliases  # the one that costs guards comes last
+        return any(test(a, b) for test in tests for b in later for a in reversed(earlier))
 
     def block(self, block: ir.Block, group: Group) -> _Stretch:
         return _leaving(self.joined(self.pieces(block, group)), block)
@@ -105,9 +101,9 @@ class _Placer:
             case ir.Threads():
                 return self.scope(stmt, group)
             case ir.If() | ir.For(vectorize=False) | ir.While() if not self.hazards.divergence.splits(stmt):
-                header = self.matters(own_touches(stmt, group))
+                header = list(own_touches(stmt, group))
                 return self.branch(stmt, group, header) if isinstance(stmt, ir.If) else self.loop(stmt, group, header)
-        found = self.matters(touches(stmt, group))
+        found = list(touches(stmt, group))
         if isinstance(stmt, ir.If | ir.For | ir.While):
             bound = frozenset(var for inner in ir.walk([stmt]) for var in ir.bound_by(inner))
             choreographed = stmt if synchronizes_itself(stmt) else None
@@ -143,7 +139,7 @@ class _Placer:
         if inner == group:
             return replace(body, stmts=[*placed])
         completions = (t for s in ir.walk(stmt.body) for t in self.background.completed_by(s, inner))
-        everything = [replace(t, sealed=True) for t in (*self.matters(touches(stmt, group)), *completions)]
+        everything = [replace(t, sealed=True) for t in (*touches(stmt, group), *completions)]
         bound = frozenset(var for s in ir.walk(stmt.body) for var in ir.bound_by(s))
         choreographed = placed[0] if synchronizes_itself(stmt) else None
         head, tail = (

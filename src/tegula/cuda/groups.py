@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tegula import ir
-from tegula.cuda.tables import can_tabulate, tabulate
 from tegula.errors import CompileError
 from tegula.ir.simplify import simplify
+from tegula.passes.context import Context
+from tegula.passes.tables import can_tabulate, tabulate
 from tegula.targets import WARP
 
 _SAME_IN_A_WARP = frozenset({"shuffle", "vote", "ballot"})
@@ -157,32 +158,37 @@ def _set_by_part_of_a_group(kernel: ir.Kernel) -> set[ir.Buffer]:
     }
 
 
-def scope_threads(kernel: ir.Kernel) -> ir.Kernel:
+def scope_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Make branches on a range of threads that hold tile ops into `Threads`, and refuse other thread-bound tile ops."""
     foreign = any(isinstance(stmt, ir.Call | ir.Extern | ir.Asm | ir.Atomic) for stmt in ir.walk(kernel.body))
     if foreign or kernel.thread in ir.free_vars(kernel.body):
         kernel = replace(kernel, body=_Scoper(kernel).block(kernel.body, np.arange(kernel.threads)))
         _check_collective(kernel.body, Divergence(kernel, trusting=True))
-    return _with_updates_made_once(kernel)
+    return _with_updates_made_once(kernel, context)
 
 
-def _with_updates_made_once(kernel: ir.Kernel) -> ir.Kernel:
+def _with_updates_made_once(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """If all threads come to the same `x[i] += y`, one of them does it. Otherwise they would race."""
 
-    def is_update(stmt: ir.Stmt) -> bool:
+    def may_update(stmt: ir.Stmt) -> bool:
         if not isinstance(stmt, ir.Store) or stmt.target.buffer.scope not in (ir.Scope.SHARED, ir.Scope.GLOBAL):
             return False
-        return stmt.target.buffer.root in ir.effects(stmt).reads and not stmt.target.buffer.managed
+        own, reads = stmt.target.buffer, ir.effects(stmt).reads
+        return not own.managed and any(buffer.scope is own.scope for buffer in reads)
+
+    def reads_its_target(store: ir.Stmt) -> bool:
+        effects = ir.effects(store)
+        return not (effects.reads.isdisjoint(effects.writes) and context.assume_apart(effects.reads, effects.writes))
 
     def visit(block: ir.Block) -> Iterator[ir.Stmt]:
         for stmt in block:
-            if is_update(stmt) and not divergence.varies(*ir.expressions(stmt)):
+            if may_update(stmt) and not divergence.varies(*ir.expressions(stmt)) and reads_its_target(stmt):
                 yield ir.Parallel((), (), (stmt,), loc=stmt.loc)
             else:
                 yield stmt if isinstance(stmt, ir.TileOp) or divergence.splits(stmt) else ir.map_blocks(stmt, visit)
 
     stmts = list(ir.walk(kernel.body))
-    if kernel.threads == 1 or not any(map(is_update, stmts)):
+    if kernel.threads == 1 or not any(map(may_update, stmts)):
         return kernel
     divergence = Divergence(kernel)
     if any(divergence.splits(stmt) and _may_return(stmt) for stmt in stmts):

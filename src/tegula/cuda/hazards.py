@@ -11,6 +11,7 @@ from tegula import ir
 from tegula.cuda.groups import Divergence, Group
 from tegula.cuda.same_thread import Signature, signature
 from tegula.cuda.vectors import in_memory
+from tegula.passes.context import Context
 
 _READ_ONLY_CALLS = frozenset({"ldmatrix", "wgmma_descriptor", "tma_store"})
 _TO_FROM_CALLS = frozenset({"move", "load_global", "store_global", "cp_async", "stmatrix"})
@@ -142,8 +143,8 @@ class Background:
 class Hazards:
     """Decides whether two accesses need a barrier between them."""
 
-    def __init__(self, kernel: ir.Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: ir.Kernel, context: Context) -> None:
+        self.kernel, self.context = kernel, context
         self._signatures: dict[tuple[object, ...], Signature | None] = {}
 
     @cached_property
@@ -151,7 +152,8 @@ class Hazards:
         return Divergence(self.kernel)
 
     def between(self, a: Touch, b: Touch) -> bool:
-        if (a.group == b.group and (a.sealed or b.sealed or a.group.count == 1)) or _ordered_by_hand(a, b):
+        """As far as distinct tensors are distinct memory."""
+        if _are_ordered(a, b):
             return False
         if _orders_memory(a, b) or _orders_memory(b, a):
             return True
@@ -161,7 +163,24 @@ class Hazards:
             return share_bytes(self.kernel, a.buffer.root, b.buffer.root)
         if a.buffer.root.managed or a.buffer.managed or _users_concern(a, b) or _commute(a, b):
             return False
-        if a.buffer is not b.buffer or a.indices is None or b.indices is None:
+        return a.buffer is not b.buffer or self._may_meet(a, b)
+
+    def through_aliases(self, a: Touch, b: Touch) -> bool:
+        """For accesses to two tensors, which may be one memory under two names. This puts questions to the launch."""
+        first, second = a.buffer, b.buffer
+        if not (first.scope is second.scope is ir.Scope.GLOBAL) or first.root is second.root:
+            return False
+        if a.kind == b.kind == "read" or _are_ordered(a, b) or _users_concern(a, b) or _commute(a, b):
+            return False
+        if self.context.assume_disjoint(first, second):
+            return False
+        if first.root.base is None or second.root.base is None or _geometry(first) != _geometry(second):
+            return True
+        return self._may_meet(a, b) or not self.context.assume(ir.equal(first.root.base, second.root.base))
+
+    def _may_meet(self, a: Touch, b: Touch) -> bool:
+        """Whether two threads may use the same indices."""
+        if a.indices is None or b.indices is None:
             return True
         ranges = [(i.range, j.range) for i, j in zip(a.indices, b.indices, strict=True)]
         if any(i.high < j.low or j.high < i.low for i, j in ranges):
@@ -201,6 +220,14 @@ def summarized(found: list[Touch]) -> list[Touch]:
         alike.setdefault((t.buffer, t.kind, t.group, t.is_private, t.sealed, t.choreographed, atomic), []).append(t)
     few = _MOST_DETAILED // 4
     return [t for same in alike.values() for t in (same if len(same) <= few else [replace(same[0], indices=None)])]
+
+
+def _geometry(buffer: ir.Buffer) -> tuple[object, ...]:
+    return buffer.dtype.bits, buffer.strides, buffer.offset
+
+
+def _are_ordered(a: Touch, b: Touch) -> bool:
+    return (a.group == b.group and (a.sealed or b.sealed or a.group.count == 1)) or _ordered_by_hand(a, b)
 
 
 def _ordered_by_hand(a: Touch, b: Touch) -> bool:

@@ -15,9 +15,9 @@ from typing import cast
 import numpy as np
 
 from tegula import ir
-from tegula.cuda.tables import Table, can_tabulate, tabulate
 from tegula.layout import Digit, FragmentLayout
 from tegula.layout.fragment import Index, copies, weighted
+from tegula.passes.tables import Table, can_tabulate, tabulate
 from tegula.targets import WARP
 
 TINY = 16

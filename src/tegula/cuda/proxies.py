@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tegula import ir
 from tegula.cuda.hazards import Background, share_bytes
+from tegula.passes.context import Context
 
 _SIGNALS = ("sync_", "barrier_", "cluster_sync", "cluster_arrive", "grid_sync", "mbarrier_arrive")
 
@@ -24,7 +25,7 @@ def _may_start_a_load(stmt: ir.Stmt) -> bool:
     return _is_bulk(stmt) or isinstance(stmt, ir.Barrier | ir.Break | ir.Continue)
 
 
-def fence_written_tensors(kernel: ir.Kernel) -> ir.Kernel:
+def fence_written_tensors(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Fence before each of the program's own bulk copies to or from a tensor that threads write too."""
     stmts = list(ir.walk(kernel.body))
     if not any(map(_is_bulk, stmts)):
@@ -33,7 +34,7 @@ def fence_written_tensors(kernel: ir.Kernel) -> ir.Kernel:
     written = {buffer for buffer in writes if buffer.scope is ir.Scope.GLOBAL}
 
     def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
-        if _is_bulk(stmt) and not written.isdisjoint(ir.effects(stmt).touches):
+        if _is_bulk(stmt) and not context.assume_apart(written, ir.effects(stmt).touches):
             return ir.Call("fence_proxy_async_global", loc=stmt.loc), stmt
         return stmt
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from tegula import ir
 from tegula.cuda.groups import Group
-from tegula.cuda.tables import can_tabulate, tabulate
 from tegula.ir.simplify import linear_form, simplify
+from tegula.passes.tables import can_tabulate, tabulate
 
 Terms = dict[ir.Expr, int]
 
@@ -61,6 +61,9 @@ def signature(
 
 def _separate(index: ir.Expr, thread: ir.Var) -> tuple[Terms, Terms]:
     """The terms in the thread's number, if each can be read back from the index; and the terms that hide them."""
+    match index:
+        case ir.Apply("cast", (narrow,)) if narrow.dtype is ir.INT32 and index.dtype is ir.INT64:
+            index = narrow
     form = linear_form(index)
     own = {term: factor for term, factor in form.terms.items() if can_tabulate(term, {thread})}
     if not own or any(factor < 0 or term.range.low < 0 for term, factor in own.items()):

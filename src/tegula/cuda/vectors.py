@@ -116,10 +116,7 @@ class _Lanes:
         return (
             _is_one(buffer.strides[moving[0]], context)
             and all(context.assume_multiple(start, self.width) for start in (*starts, buffer.offset))
-            and (
-                buffer.root.base is None
-                or context.assume_multiple(buffer.root.base, buffer.dtype.bytes_for(self.width))
-            )
+            and context.assume_aligned(buffer, self.width)
         )
 
     def is_constant(self, condition: ir.Expr) -> bool:

@@ -20,7 +20,6 @@ from tegula.ir.expr import (
     as_expr,
     bitcast,
     cast,
-    ceildiv,
     conjuncts,
     equal,
     maximum,
@@ -32,6 +31,7 @@ from tegula.ir.expr import (
     sum_of,
     value_of,
 )
+from tegula.ir.formulas import ceildiv, ldexp, trip_count
 from tegula.ir.kernel import LARGEST_EXTENT, MULTIPROCESSORS, Kernel, Program, TensorMap
 from tegula.ir.operators import OPERATORS, Operator
 from tegula.ir.ranges import Range
@@ -126,7 +126,8 @@ __all__ = [
     "Program", "Range", "Reduce", "Region", "Return", "Role", "Scan", "Scope", "Stmt", "Store", "TensorMap", "Threads",
     "TileOp", "Var", "While", "accesses", "all_of", "allocate", "apply", "as_expr", "bitcast", "block_text", "blocks",
     "bound_by", "buffers", "cast", "ceildiv", "conjuncts", "effects", "equal", "expr_text", "expressions", "free_vars",
-    "index_var", "integer_type", "jumps", "kernel_text", "launch_vars", "loop_var", "map_blocks", "map_exprs",
+    "index_var", "integer_type", "jumps", "kernel_text", "launch_vars", "ldexp", "loop_var", "map_blocks", "map_exprs",
     "map_operands", "maximum", "minimum", "nodes", "own_effects", "pinned_buffers", "program_text", "replace_buffers",
-    "rewrite", "roles", "select", "substitute", "substitute_in", "sum_of", "tensor", "transform", "value_of", "walk",
+    "rewrite", "roles", "select", "substitute", "substitute_in", "sum_of", "tensor", "transform", "trip_count",
+    "value_of", "walk",
 ]  # fmt: skip

@@ -312,11 +312,6 @@ def maximum(a: Expr | Number, b: Expr | Number) -> Expr:
     return apply("max", a, b)
 
 
-def ceildiv(a: Expr | int, b: Expr | int) -> Expr:
-    """For a positive divisor."""
-    return (as_expr(a) + (b - 1)) // b
-
-
 def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(lambda a, b: a & b, conditions, as_expr(True))
 

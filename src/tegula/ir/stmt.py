@@ -71,7 +71,7 @@ MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 class Atomic(Stmt):
     """Update an element of global or shared memory atomically, and bind its old value for the rest of the block.
 
-    Where `mask` is false nothing happens and the result is zero.
+    Where `mask` is false nothing happens and the result is zero. For "min" and "max" a NaN is the greatest value.
     """
 
     op: AtomicOp

@@ -11,10 +11,13 @@ from tegula.passes.cleanup import clean
 from tegula.passes.coalesce import coalesce_copies
 from tegula.passes.context import Context
 from tegula.passes.fusion import fuse_elementwise
+from tegula.passes.indices import check_indices
 from tegula.passes.limits import check_limits
 from tegula.passes.live_ranges import split_live_ranges
+from tegula.passes.overlaps import stage_overlapping_copies
 from tegula.passes.products import fold_additions, fold_zero_fills
 from tegula.passes.regions import recover_regions
+from tegula.passes.sums import widen_sums
 
 
 def optimize(kernel: ir.Kernel, context: Context, all_regions: bool = False) -> ir.Kernel:
@@ -25,6 +28,9 @@ def optimize(kernel: ir.Kernel, context: Context, all_regions: bool = False) -> 
     passes: list[Callable[[ir.Kernel], ir.Kernel]] = [
         check_limits,
         clean,
+        check_indices,
+        widen_sums,
+        partial(stage_overlapping_copies, context=context),
         split_live_ranges,
         fold_zero_fills,
         fold_additions,  # before fusion buries the additions

@@ -61,7 +61,7 @@ def _guard_loads(root: ir.Expr, facts: Facts) -> ir.Expr:
     loads = {node for node in order if isinstance(node, ir.Load) and in_bounds(node) is not ir.TRUE}
     if not loads:
         return root
-    chosen = _selected_when(order)
+    chosen = selected_when(order)
     done: dict[ir.Expr, ir.Expr] = {}
     for node in order:
         new = node.with_args(tuple(done.get(arg, arg) for arg in node.args))
@@ -72,7 +72,7 @@ def _guard_loads(root: ir.Expr, facts: Facts) -> ir.Expr:
     return done[root]
 
 
-def _selected_when(order: list[ir.Expr]) -> dict[ir.Expr, tuple[ir.Expr, ...]]:
+def selected_when(order: list[ir.Expr]) -> dict[ir.Expr, tuple[ir.Expr, ...]]:
     """For the nodes of an expression, the conditions of `select` that hold wherever each is evaluated."""
     chosen: dict[ir.Expr, tuple[ir.Expr, ...]] = {order[-1]: ()}
     for node in reversed(order):

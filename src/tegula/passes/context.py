@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from tegula import ir
 from tegula.errors import Loc
 from tegula.ir.evaluate import Number
 from tegula.ir.simplify import linear_form, simplify
+
+_WIDEST_ACCESS = 16
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Witness:
 
     values: Mapping[ir.Var, Number]
     spans: Mapping[ir.Var, tuple[int, int]]
-    """For each tensor's address variable, its first byte and the one after its last."""
+    """For each tensor's address variable, the first byte that the launch may touch and the one after the last."""
 
     def satisfies(self, guard: Guard) -> bool:
         if isinstance(guard, Disjoint):
@@ -127,7 +129,27 @@ class Context:
         first, second = a.root.base, b.root.base
         if not (isinstance(first, ir.Var) and isinstance(second, ir.Var)) or first is second:
             return False
-        return {first, second} <= self.launch_vars and self._ask(Disjoint(first, second))
+        pair = sorted((first, second), key=lambda var: var.order)
+        return self.launch_vars.issuperset(pair) and self._ask(Disjoint(*pair))
+
+    def assume_apart(self, some: Iterable[ir.Buffer], others: Iterable[ir.Buffer]) -> bool:
+        """Whether the global buffers in two collections may be taken to share no memory."""
+        first, second = (
+            sorted((buffer for buffer in side if buffer.scope is ir.Scope.GLOBAL), key=lambda buffer: buffer.name)
+            for side in (some, others)
+        )
+        pairs = [(a, b) for a in first for b in second]
+        return all(a is not b for a, b in pairs) and all(self.assume_disjoint(a, b) for a, b in pairs)
+
+    def assume_aligned(self, buffer: ir.Buffer, width: int) -> bool:
+        """Whether a buffer's memory may be taken to start where an access of so many elements may.
+
+        A launch is only asked about the widest access. Each finer answer would multiply the variants of a kernel.
+        """
+        address, size = buffer.root.base, buffer.dtype.bytes_for(width)
+        if address is None or size == 1:
+            return True
+        return self.assume_multiple(address, max(size, _WIDEST_ACCESS) if self.known_at_launch(address) else size)
 
     def assume_multiple(self, expr: ir.Expr, power: int) -> bool:
         """Whether an integer may be taken as a multiple of a power of two, given guards on its launch-time factors."""

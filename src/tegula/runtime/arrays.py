@@ -7,6 +7,7 @@ import importlib
 import itertools
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
@@ -99,8 +100,8 @@ def span(tensor: Any) -> tuple[int, int]:
     start = tensor.data_ptr()
     if isinstance(tensor, Pointer):
         return _ANYWHERE if start else (0, 0)
-    if 0 in tensor.shape:
-        return start, start
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
     size = tensor.itemsize
     reaches = [(extent - 1) * stride * size for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return start + sum(min(reach, 0) for reach in reaches), start + sum(max(reach, 0) for reach in reaches) + size
@@ -118,6 +119,22 @@ def lacks_memory(tensor: Any) -> bool:
     except RuntimeError:
         return True
     return not start or span(owner)[1] > start + storage.nbytes()
+
+
+def allocation(tensor: Any) -> tuple[int, int]:
+    """As `span`, for all the memory of which a tensor is a view."""
+    if isinstance(tensor, Pointer) or not tensor.data_ptr():
+        return span(tensor)
+    view = owner = tensor.owner if isinstance(tensor, Array) else tensor
+    while not is_torch(owner) and (base := getattr(owner, "base", None)) is not None:
+        owner = base
+    if is_torch(owner):
+        storage = owner.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    if owner is not view:
+        with suppress(BufferError, TypeError):  # the memory of something that is neither an array nor a buffer
+            return span(adapt(owner) or adapt(np.frombuffer(owner, np.uint8)))
+    return span(tensor)
 
 
 def packing(wanted: ir.DType, given: str) -> int | None:

@@ -12,8 +12,8 @@ from typing import Any
 from tegula import ir
 from tegula.compiler import CompiledKernel
 from tegula.ir.floats import bits_of, rounded
-from tegula.runtime.arrays import span
-from tegula.runtime.binding import Tensor
+from tegula.runtime.arrays import allocation, span
+from tegula.runtime.binding import Tensor, is_bare
 from tegula.runtime.placement import Place
 from tegula.runtime.script import Script, listing
 from tegula.toolchain import driver
@@ -55,14 +55,14 @@ def call_emulator(script: Script, kernel: CompiledKernel, grid: Sequence[str], t
     from tegula import emulator
 
     module, tensors = emulator.load(kernel.binary), list(tensors)
-    names = [tensor.buffer.name for tensor in tensors]
+    bounds = [(tensor.buffer.name, allocation if is_bare(tensor.buffer) else span) for tensor in tensors]
 
     def launch(grid: Any, maps: Sequence[Any], values: Sequence[ir.Number], given: Sequence[Any]) -> None:
         described = [
             emulator.TensorMapValue(each.dtype, address, shape, strides, each.box, each.swizzle)
             for each, (address, shape, strides) in zip(kernel.tensor_maps, maps, strict=True)
         ]
-        spans = [(name, *span(tensor)) for name, tensor in zip(names, given, strict=True)]
+        spans = [(name, *find(tensor)) for (name, find), tensor in zip(bounds, given, strict=True)]
         sizes = kernel.threads, kernel.shared_bytes, kernel.cluster, kernel.cooperative
         module.launch(grid, *sizes, described, values, spans)
 

@@ -17,9 +17,10 @@ from tegula.compiler import Variant
 from tegula.errors import LaunchError
 from tegula.passes.context import Disjoint, Guard, Witness
 from tegula.runtime import calls, streams, tracing
-from tegula.runtime.arrays import packing, span, torch_type
+from tegula.runtime.arrays import allocation, packing, span, torch_type
 from tegula.runtime.binding import Binder, address_var, is_bare
 from tegula.runtime.placement import VARIABLE, Place
+from tegula.runtime.reach import Reaches
 from tegula.runtime.screening import Screen
 from tegula.runtime.script import Script, listing
 
@@ -66,7 +67,7 @@ def generate(
     if program.skip_empty:
         script.line(f"if not ({' or '.join(live) or False}): return {results}")
     for variant in variants:
-        with script.block(f"if {_guards(script, binder, variant)}"):
+        with script.block(f"if {_guards(script, binder, form, variant)}"):
             _launch(script, binder, form, variant, live)
             script.line(f"{script.constant('owner', owner)}.latest = {script.constant('variant', variant)}")
             script.line(f"return {results}")
@@ -143,11 +144,12 @@ def _results(program: ir.Program, binder: Binder) -> str:
 
 
 def _witness(script: Script, binder: Binder) -> str:
-    variables, addresses = list(script.names), list(binder.tensors)
+    variables, addresses, reaches = list(script.names), list(binder.tensors), Reaches(binder.program)
 
     def witness(values: Sequence[ir.Number], tensors: Sequence[Any]) -> Witness:
-        spans = dict(zip(addresses, map(span, tensors), strict=True))
-        return Witness(dict(zip(variables, values, strict=True)), spans)
+        known = dict(zip(variables, values, strict=True))
+        scalars = tuple(known[var] for var in reaches.scalars)
+        return Witness(known, {var: reaches.of(var, t, scalars) for var, t in zip(addresses, tensors, strict=True)})
 
     tensors = listing(tensor.local for tensor in binder.tensors.values())
     return f"{script.constant('witness', witness)}({listing(script.names.values())}, {tensors})"
@@ -176,20 +178,39 @@ def _large_grid(kernel: ir.Kernel, limits: tuple[int, ...], grid: tuple[int, ...
     return LaunchError(f"{kernel.loc}: the grid of {kernel.name} is {grid}, but may be at most {limits}")
 
 
-def _guards(script: Script, binder: Binder, variant: Variant) -> str:
+def _guards(script: Script, binder: Binder, form: Form, variant: Variant) -> str:
     spanned: set[ir.Var] = set()
+    reaches = Reaches(binder.program)
 
     def bounds(var: ir.Var) -> tuple[str, str]:
-        """Source for a tensor's first byte and its end. Both are worked out where the first is used."""
+        """Source for a first byte and an end that a tensor's reach lies within, worked out where first used."""
         tensor, start = binder.tensors[var], script.names[var]
+        local = tensor.local
+        first, end = f"{local}_first", f"{local}_end"
         if var in spanned:
-            return f"{tensor.local}_span[0]", f"{tensor.local}_span[1]"
+            return start if tensor.dense else first, end
         spanned.add(var)
-        found = f"({start}, {start} + {tensor.local}.nbytes)"
-        if not tensor.dense:
-            found += f" if {tensor.local}.is_contiguous() else {script.constant('span', span)}({tensor.local})"
-        tests.append(f"({tensor.local}_span := {found})")
+        if tensor.dense:
+            tests.append(f"({end} := {start} + {local}.nbytes) + 1")
+        elif is_bare(tensor.buffer) and form.direct:
+            storage = f"{local}_storage"
+            tests.append(
+                f"({end} := ({first} := ({storage} := {local}.untyped_storage()).data_ptr()) + {storage}.nbytes()) + 1"
+            )
+        else:
+            find = script.constant("span", allocation if is_bare(tensor.buffer) else span)
+            tests.append(f"({first} := ({local}_span := {find}({local}))[0], {end} := {local}_span[1])")
         return bounds(var)
+
+    def apart(guard: Disjoint) -> str:
+        (start, end), (other_start, other_end) = bounds(guard.first), bounds(guard.second)
+        test = f"{end} <= {other_start} or {other_end} <= {start}"
+        first, second = binder.tensors[guard.first], binder.tensors[guard.second]
+        if is_bare(first.buffer) or is_bare(second.buffer):
+            closely = script.constant("apart", partial(reaches.are_apart, guard.first, guard.second))
+            scalars = listing(script.names[var] for var in reaches.scalars)
+            test += f" or {closely}({first.local}, {second.local}, {scalars})"
+        return f"({test})"
 
     # Guards on sizes and strides can run to hundreds of operations, while the values seldom change.
     on_sizes = {guard: answer for guard, answer in variant.guards.items() if _is_on_sizes(guard)}
@@ -197,11 +218,7 @@ def _guards(script: Script, binder: Binder, variant: Variant) -> str:
     for guard, answer in variant.guards.items():
         if guard in on_sizes:
             continue
-        if isinstance(guard, Disjoint):
-            (start, end), (other_start, other_end) = bounds(guard.first), bounds(guard.second)
-            test = f"({end} <= {other_start} or {other_end} <= {start})"
-        else:
-            test = script.truth(guard)
+        test = apart(guard) if isinstance(guard, Disjoint) else script.truth(guard)
         tests.append(test if answer else f"not {test}")
     return " and ".join(tests) or "True"
 

@@ -1,11 +1,8 @@
 """Integer arithmetic for the host."""
 
-from typing import Any
+from tegula.tilelang.language.math_intrinsics import ceildiv
 
-
-def cdiv(a: Any, b: Any) -> Any:
-    """The quotient rounded up."""
-    return (a + b - 1) // b
+cdiv = ceildiv
 
 
 def next_power_of_2(x: int) -> int:

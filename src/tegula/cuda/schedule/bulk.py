@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 from tegula import ir
@@ -54,9 +55,20 @@ def _load(frame: Frame, copy: ir.Copy, barrier: ir.Address) -> None:
 
 
 def _store(frame: Frame, copy: ir.Copy) -> None:
-    transfer = describe(copy.target, copy.source, frame.context, store=True)
-    with frame.b.when(ir.equal(frame.thread, 0)):
-        _send(frame, transfer, copy.source.buffer)
+    b, transfer = frame.b, describe(copy.target, copy.source, frame.context, store=True)
+    sides = zip(transfer.boxes[0].coords, transfer.tensor_map.box, strict=True)
+    starts = [start >= 0 for start, side in sides if start.range.multiple % side]
+    whole_boxes = ir.all_of(start for start in starts if not frame.context.assume(start))
+    with b.when(ir.equal(frame.thread, 0)):
+        with b.when(whole_boxes):
+            _send(frame, transfer, copy.source.buffer)
+        with b.when(~whole_boxes):  # the tensor begins in the middle of a box
+            with ExitStack() as loops:
+                coords = [loops.enter_context(b.for_("i", extent, unroll=False)) for extent in copy.source.shape]
+                b.store(copy.target.at(*coords), copy.source.at(*coords).load)
+            b.call("fence_proxy_async")
+            b.call("fence_proxy_async_global")
+            b.call("tma_store_commit")
 
 
 def _send(frame: Frame, transfer: Transfer, shared: ir.Buffer) -> None:

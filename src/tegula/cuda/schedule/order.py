@@ -51,10 +51,6 @@ def _signals_others(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Atomic) and stmt.order in ("release", "acq_rel", "seq_cst")
 
 
-def globals_of(buffers: frozenset[ir.Buffer]) -> list[ir.Buffer]:
-    return sorted((buffer for buffer in buffers if buffer.scope is ir.Scope.GLOBAL), key=lambda buffer: buffer.name)
-
-
 class Order:
     """Where each statement of a body stands. A tile op counts as one statement, whatever is inside it."""
 
@@ -105,7 +101,7 @@ class Order:
         for other, effects in self._effects.items():
             if effects.writes and self.may_precede(other, stmt):
                 earlier |= effects
-        return independent(self.effects(stmt).reads, earlier.writes, context)
+        return context.assume_apart(self.effects(stmt).reads, earlier.writes)
 
     def may_write_late(self, stmt: ir.Stmt, context: Context) -> bool:
         """Whether nothing else that runs after a statement can tell when its writes to global memory land."""
@@ -113,10 +109,4 @@ class Order:
         for other, effects in self._effects.items():
             if other is not stmt and self.may_precede(stmt, other):
                 later |= effects
-        return independent(self.effects(stmt).writes, later.touches, context)
-
-
-def independent(some: frozenset[ir.Buffer], others: frozenset[ir.Buffer], context: Context) -> bool:
-    """Whether the global buffers in two sets share no memory, if need be by a guard at launch."""
-    pairs = [(a, b) for a in globals_of(some) for b in globals_of(others)]
-    return all(a is not b for a, b in pairs) and all(context.assume_disjoint(a, b) for a, b in pairs)
+        return context.assume_apart(self.effects(stmt).writes, later.touches)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tegula import ir
-from tegula.cuda.schedule.order import Order, independent, is_pipelined, jumps_out
+from tegula.cuda.schedule.order import Order, is_pipelined, jumps_out
 from tegula.cuda.schedule.rings import in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
+from tegula.ir.simplify import linear_form, simplify
 from tegula.passes.context import Context
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
 from tegula.passes.tiles import sweeps_once
@@ -62,7 +63,7 @@ def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
                 )
             )
             movable = (isinstance(stmt, ir.Let) or private) and unknown.isdisjoint(ir.free_vars((stmt,)))
-            if not (movable and reads.isdisjoint(written) and independent(reads, written, context)):
+            if not (movable and reads.isdisjoint(written) and context.assume_apart(reads, written)):
                 unknown.update(ir.bound_by(stmt))
             elif buffer:
                 loads[stmt] = buffer
@@ -115,11 +116,16 @@ def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
     running = prefetch.lone_product if stages > 2 else None
     rest = tuple(replace(running, asynchronous=True) if running and stmt is running else stmt for stmt in prefetch.rest)
     ahead = stages - (2 if running else 1)
-    trips = ir.ceildiv(loop.stop - loop.start, loop.step)
+    trips = loop.stop - loop.start
+    if loop.step is not ir.ONE or not linear_form(simplify(trips)).is_exact:
+        trips = ir.trip_count(loop.start, loop.stop, loop.step)
     last_trip = max(trips.range.high, 1) - 1
 
+    def place(trip: ir.Expr) -> ir.Expr:
+        return loop.start + ir.cast(trip, loop.var.dtype) * loop.step
+
     def start_loads(trip: ir.Expr) -> None:
-        counter = ir.Let(loop.var, loop.start + trip * loop.step)
+        counter = ir.Let(loop.var, place(trip))
         with b.if_(trip < trips):
             b.emit(*with_new_bindings((counter, *prefetch.lets, *in_slot(loads, slotted, trip % stages))))
         b.call("cp_async_commit")
@@ -135,7 +141,7 @@ def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
         b.emit(ir.Barrier())
         if not running:
             start_loads(trip + ahead)
-        b.emit(*substitute_everywhere(in_slot(rest, slotted, trip % stages), {loop.var: loop.start + trip * loop.step}))
+        b.emit(*substitute_everywhere(in_slot(rest, slotted, trip % stages), {loop.var: place(trip)}))
         if running:
             start_loads(trip + ahead)
             b.emit(ir.MatmulWait(1))

@@ -90,7 +90,10 @@ def _rotated(loop: ir.For, parts: _Parts) -> ir.Block:
 
     with b.if_(loop.start < loop.stop):
         b.emit(ir.Let(loop.var, loop.start), *parts.head, *parts.middle, *save)
-    b.emit(replace(loop, start=loop.start + loop.step, body=(*parts.head, *tail, *parts.middle, *save)))
+    second = loop.start + loop.step
+    if loop.start.range.high + loop.step.range.high > second.dtype.limits[1]:
+        second = ir.minimum(loop.start, second.dtype.limits[1] - loop.step) + loop.step
+    b.emit(replace(loop, start=second, body=(*parts.head, *tail, *parts.middle, *save)))
     with b.if_(loop.start < loop.stop):
         b.emit(*tail)
     return b.finish()

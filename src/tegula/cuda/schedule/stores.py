@@ -140,8 +140,9 @@ class _Streamer:
         if self.order.loops(writer):  # an earlier trip may have written the same place
             b.call("tma_store_wait", params=(0, 0))
             b.emit(ir.Barrier())
-        root = target.buffer.root
-        if any(user is not writer and root in self.order.effects(user).writes for user in self.order.users[root]):
+        others = (self.order.effects(other) for other in self.order.around if other is not writer)
+        written = {root for effects in others for root in effects.writes}
+        if not self.context.assume_apart(written, [target.buffer.root]):
             b.call("fence_proxy_async_global")  # or the engine may overtake the threads' earlier stores
         b.emit(ir.Copy(tile.region, target, "bulk", staging=staging))
         return b.finish()

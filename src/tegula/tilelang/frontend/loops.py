@@ -13,7 +13,7 @@ from tegula.ir.simplify import linear_form, simplify
 from tegula.layout import FragmentLayout
 from tegula.tilelang.frontend.control import Loop
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.races import combining_vars
+from tegula.tilelang.frontend.races import without_lost_updates
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import index_of, wrap
 
@@ -36,12 +36,8 @@ def counted(start: Any, stop: Any, step: Any, **hints: Any) -> Iterator[Any]:
         with trace.for_(UNNAMED, last, start=first, **hints) as var, trace.nest("loop", (var,)):
             yield wrap(var)
         return
-    upward, downward = ir.ceildiv(last - first, stride), ir.ceildiv(first - last, -stride)
-    with (
-        trace.for_("trip", simplify(ir.select(stride > 0, upward, downward)), **hints) as var,
-        trace.nest("loop", (var,)),
-    ):
-        yield wrap(first + var * stride)
+    with trace.for_("trip", simplify(ir.trip_count(first, last, stride)), **hints) as var, trace.nest("loop", (var,)):
+        yield wrap(first + ir.cast(var, (first + last + stride).dtype) * stride)
 
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Loop:
@@ -165,7 +161,8 @@ def _flattened(loop: ir.Parallel) -> ir.Parallel:
 
 def _without_races(loop: ir.Parallel) -> ir.Parallel:
     """Run in order the trips that combine values into one element."""
-    if not (combining := combining_vars(loop)):
+    loop, combining = without_lost_updates(loop)
+    if not combining:
         return loop
 
     def part(ordered: bool, body: ir.Block) -> ir.Parallel:

@@ -28,7 +28,7 @@ from tegula.tilelang.frontend.buffers import (
 from tegula.tilelang.frontend.control import decide
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import Nest, Trace
-from tegula.tilelang.frontend.values import IntImm, PrimExpr, binary, is_scalar, wrap
+from tegula.tilelang.frontend.values import IntImm, NarrowBits, PrimExpr, binary, is_scalar, wrap
 from tegula.tilelang.frontend.vectors import HasLanes, Vector
 
 
@@ -87,6 +87,8 @@ class Hooks:
             return Snapshot(self.trace.snapshot(name, source.expr), source)
         if isinstance(value, IntImm) and value.expr.dtype is ir.INT32:
             return value.value
+        if isinstance(value, NarrowBits):
+            return NarrowBits(self.trace.snapshot(name, value.cut()), value.narrow)
         if isinstance(value, PrimExpr) and value.expr.reads_memory:
             return wrap(self.trace.snapshot(name, value.expr))
         if isinstance(value, Vector):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 from tegula import ir
 from tegula.ir.simplify import proves, simplify
+from tegula.passes.overlaps import slides_over_itself
 from tegula.targets import WARP
 from tegula.tilelang.frontend import loops
 from tegula.tilelang.frontend.buffers import Buffer, BufferRegion, Indices, region_of
@@ -19,6 +20,8 @@ from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, plain
 
 _NEARNESS = {ir.Scope.GLOBAL: 0, ir.Scope.SHARED: 1, ir.Scope.FRAGMENT: 2, ir.Scope.LOCAL: 2}
+_MOST_STAGED, _MOST_STAGED_ALONE = 2048, 16
+"""The elements that a block, and a thread on its own, hold at a time while a copy overlaps itself."""
 
 
 @dataclass(frozen=True)
@@ -173,15 +176,68 @@ def move(source: Tile, target: Tile, change: Callable[[Any], Any] | None = None)
     elif change is None and source.axes and source.is_region and target.is_region and not _per_thread((source, target)):
         if all(extent > 0 for extent in source.shape):
             trace.emit(ir.Copy(source.as_region(), target.as_region()))
+    elif change is None and _may_overlap(source, target):
+        _move_in_order(source, target)
     else:
         with each_element(source, target) as coords:
             element = source.at(coords)
             target.at(coords).assign(element if change is None else change(element))
 
 
+def _may_overlap(source: Tile, target: Tile) -> bool:
+    if source.buffer.storage.root is not target.buffer.storage.root or not source.axes:
+        return False
+    if source.buffer is not target.buffer or source.axes != target.axes:
+        return True
+    return slides_over_itself(source.region.starts, target.region.starts, source.axes, source.extents)
+
+
+def _most_extents(source: Tile, target: Tile) -> list[int]:
+    """How long the tiles can be, short of passing the end of a buffer on the chip."""
+    on_chip = [tile for tile in (source, target) if tile.scope is not ir.Scope.GLOBAL]
+    return [
+        max(min(each.range.high for each in (extent, *(tile.buffer.extents[tile.axes[dim]] for tile in on_chip))), 1)
+        for dim, extent in enumerate(source.extents)
+    ]
+
+
+def _move_in_order(source: Tile, target: Tile) -> None:
+    """Copy between tiles that may overlap. Each piece is read whole, and before any piece is written over it."""
+    trace, most, alone = current(), _most_extents(source, target), _per_thread((source, target))
+    widths, room = most, _MOST_STAGED_ALONE if alone else _MOST_STAGED
+    if source.buffer is target.buffer and source.axes == target.axes:
+        widths = []
+        for longest in reversed(most):
+            widths.insert(0, min(longest, room))
+            room = max(room // longest, 1)
+    elif source.scope is ir.Scope.GLOBAL and not all(isinstance(extent, ir.Const) for extent in source.extents):
+        message = f"this copy may overlap itself in {source.buffer.name}, and its length is not known while compiling"
+        raise KernelError(message, "copy tiles of a constant shape, or go through another tensor")
+    with ExitStack() as pieces:
+        starts: list[ir.Expr] = []
+        for extent, longest, width, axis in zip(source.extents, most, widths, source.axes, strict=True):
+            starts.append(ir.ZERO)
+            if width < longest:
+                count = simplify(ir.ceildiv(extent, width))
+                piece = pieces.enter_context(trace.for_("piece", count))
+                forward = simplify(target.region.starts[axis] <= source.region.starts[axis])
+                starts[-1] = ir.select(forward, piece, count - 1 - piece) * width
+        scope = ir.Scope.LOCAL if alone else ir.Scope.FRAGMENT
+        staged = scratch(f"{source.buffer.name}_staged", widths, source.buffer.dtype, scope)
+        for reading in (True, False):
+            with each_element(staged) as coords:
+                place = [start + coord for start, coord in zip(starts, coords, strict=True)]
+                with trace.when(simplify(ir.all_of(i < n for i, n in zip(place, source.extents, strict=True)))):
+                    if reading:
+                        staged.at(coords).assign(source.at(place))
+                    else:
+                        target.at(place).assign(staged.at(coords))
+
+
 def scratch(name: str, shape: Sequence[int], dtype: DataType, scope: ir.Scope = ir.Scope.FRAGMENT) -> Tile:
     """A new buffer for the compiler's own use."""
-    return tile_of(Buffer(current().allocate(name, dtype.element, shape, scope), dtype, scope.value), name)
+    storage = current().allocate(name, dtype.element, [*shape, *[dtype.lanes] * (dtype.lanes > 1)], scope)
+    return tile_of(Buffer(storage, dtype, scope.value), name)
 
 
 def whole_fragment(tile: Tile, dtype: DataType) -> ir.Buffer | None:

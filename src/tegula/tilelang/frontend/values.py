@@ -13,6 +13,7 @@ from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current, tracing
 
+_ON_BITS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _symbols: weakref.WeakSet[ir.Var] = weakref.WeakSet()
 """The variables that stand for sizes and parameters, which ordinary Python may compare by structure."""
 
@@ -21,7 +22,7 @@ def _method(op: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: PrimExpr, other: Any) -> Any:
         if not is_scalar(other):
             return NotImplemented
-        return wrap(binary(op, other, self) if swapped else binary(op, self, other))
+        return operated(op, other, self) if swapped else operated(op, self, other)
 
     return method
 
@@ -142,6 +143,25 @@ class Var(PrimExpr):
     def __iter__(self) -> Iterator[Var]:
         """Lets `as (block,)` unpack the index of a grid with one dimension."""
         yield self
+
+
+class NarrowBits(PrimExpr):
+    """What a bit operation makes of an integer of 8 or 16 bits and a Python one.
+
+    As in TileLang, it is worked out as an int32, and cut to the narrow type when it is given a name. It is cut before a
+    shift to the right too, so that two shifts extend a sign.
+    """
+
+    def __init__(self, expr: ir.Expr, narrow: ir.DType) -> None:
+        super().__init__(expr)
+        self.narrow = narrow
+
+    def cut(self) -> ir.Expr:
+        fits = self.expr.range.within(*self.narrow.limits)
+        return self.expr if fits else ir.cast(ir.cast(self.expr, self.narrow), self.expr.dtype)
+
+    def __invert__(self) -> PrimExpr:
+        return NarrowBits(~self.expr, self.narrow)
 
 
 class _Literal(PrimExpr):
@@ -283,14 +303,37 @@ def _power(base: Any, exponent: Any) -> ir.Expr:
     return ir.apply("pow", *map(as_float, promoted(base, exponent)))
 
 
+def _type_of_bits(op: str, left: Any, right: Any) -> ir.DType | None:
+    """The type of a bit operation in which Python integers take that of the other operand, if they fit it."""
+    types = [v.narrow if isinstance(v, NarrowBits) else v.expr.dtype for v in (left, right) if isinstance(v, PrimExpr)]
+    if op not in _ON_BITS or not types or not (dtype := max(types, key=_rank)).is_integer:
+        return None
+    if op in ("shl", "shr"):
+        fits = isinstance(left, PrimExpr) and (isinstance(right, PrimExpr) or number(right) in range(dtype.bits))
+    else:
+        fits = all(isinstance(v, PrimExpr) or dtype.limits[0] <= number(v) <= dtype.limits[1] for v in (left, right))
+    return dtype if fits and not any(isinstance(number(v), float) for v in (left, right)) else None
+
+
+def operated(op: str, left: Any, right: Any) -> PrimExpr:
+    """What one of Python's binary operators gives."""
+    dtype = _type_of_bits(op, left, right)
+    if op == "shr" and isinstance(left, NarrowBits):
+        left = left.cut()
+    if dtype is not None and dtype.bits >= 32:
+        return wrap(binary(op, expr_of(left, dtype), expr_of(right, dtype)))
+    result = binary(op, left, right)
+    return wrap(result) if dtype in (None, result.dtype) else NarrowBits(result, dtype)
+
+
 def binary(op: str, left: Any, right: Any) -> ir.Expr:
     """One of the IR's binary operators, after promotion."""
     if op == "pow":
         return _power(left, right)
     a, b = promoted(left, right)
     takes = ir.OPERATORS[op].takes
-    if op in ("and", "or", "xor", "shl", "shr"):
-        _require_bits({"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}[op], a)
+    if op in _ON_BITS:
+        _require_bits(_ON_BITS[op], a)
     if takes in ("number", "integer"):
         a, b = _arithmetic(a), _arithmetic(b)
     if op == "div" and not a.dtype.is_float:

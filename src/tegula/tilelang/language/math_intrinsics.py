@@ -14,12 +14,13 @@ from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import (
+    NarrowBits,
     PrimExpr,
     as_float,
-    binary,
     constant,
     expr_of,
     is_scalar,
+    operated,
     plain,
     promoted,
     truth,
@@ -79,8 +80,8 @@ for _name, _op in {
 def _of_two(op: str, *names: str) -> None:
     @lanewise
     def function(a: Any, b: Any, dtype: Any = None) -> Any:
-        result = binary(op, a, b)
-        return plain(result) if result.dtype.is_signed and type(a) is int and type(b) is int else wrap(result)
+        result = operated(op, a, b)
+        return plain(result.expr) if result.expr.dtype.is_signed and type(a) is int and type(b) is int else result
 
     function.__name__ = function.__qualname__ = names[0]
     function.__doc__ = f"The operator `{op}`, after promotion to one type."
@@ -132,8 +133,12 @@ def sigmoid(x: Any) -> PrimExpr:
 @lanewise
 def ldexp(x: Any, exponent: Any) -> PrimExpr:
     """`x * 2 ** exponent`."""
-    value = as_float(expr_of(x))
-    return wrap(ir.cast(ir.cast(value, ir.FLOAT64) * ir.apply("exp2", expr_of(exponent, ir.FLOAT64)), value.dtype))
+    value, power = as_float(expr_of(x)), expr_of(exponent)
+    if not power.dtype.is_float:
+        return wrap(ir.ldexp(value, power))
+    whole = ir.apply("trunc", ir.cast(power, ir.FLOAT64))
+    fraction = ir.select(ir.apply("isinf", whole), 0.0, ir.cast(power, ir.FLOAT64) - whole)
+    return wrap(ir.cast(ir.ldexp(ir.cast(value, ir.FLOAT64), whole) * ir.apply("exp2", fraction), value.dtype))
 
 
 @_export("round")
@@ -158,7 +163,7 @@ def abs_(x: Any) -> PrimExpr:
 @lanewise
 def bitwise_not(x: Any) -> PrimExpr:
     """Every bit flipped."""
-    return ~wrap(expr_of(x))
+    return ~(x if isinstance(x, PrimExpr) else wrap(expr_of(x)))
 
 
 def _counting_bits(op: str, name: str, doc: str) -> None:
@@ -203,9 +208,16 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
 
 @_export("ceildiv", "cdiv")
 def ceildiv(lhs: Any, rhs: Any) -> Any:
-    """The quotient rounded up, for a positive divisor."""
-    result = (lhs + rhs - 1) // rhs
-    return wrap(simplify(result.expr)) if isinstance(result, PrimExpr) else int(result)
+    """The quotient rounded up."""
+    if not any(isinstance(operand, PrimExpr | HasLanes) for operand in (lhs, rhs)):
+        return int(-(-lhs // rhs))
+    return _ceildiv(lhs, rhs)
+
+
+@lanewise
+def _ceildiv(lhs: Any, rhs: Any) -> PrimExpr:
+    a, b, _ = promoted(lhs, rhs, 1)
+    return wrap(ir.apply("ceil", ir.apply("div", a, b)) if a.dtype.is_float else simplify(ir.ceildiv(a, b)))
 
 
 @_export()
@@ -251,6 +263,8 @@ def reinterpret(value: Any, dtype: Any) -> Any:
     """A value's bits as another type of the same size. The type may come first."""
     if not (is_scalar(value) or isinstance(value, HasLanes)):
         value, dtype = dtype, value
+    if isinstance(value, NarrowBits) and value.narrow.bits == DataType(dtype).element.bits * DataType(dtype).lanes:
+        value = wrap(ir.cast(value.expr, value.narrow))
     return vectors.reinterpret(value, DataType(dtype))
 
 

@@ -44,6 +44,20 @@ class Monoid:
         low, high = (-math.inf, math.inf) if self.dtype.is_float else self.dtype.limits
         return ir.Const({"max": low, "min": high, "and": -1}.get(self.op, 0), self.dtype)
 
+    @property
+    def neutral(self) -> ir.Const:
+        """What changes no operand at all, where `identity` would replace a NaN or a negative zero."""
+        if self.dtype.is_float and self.op == "add":
+            return ir.Const(-0.0, self.dtype)
+        has_nan = self.dtype.is_float and self.dtype.bits > 4
+        return ir.Const(math.nan, self.dtype) if has_nan and not self.keeps_nan else self.identity
+
+    @property
+    def widened(self) -> Monoid:
+        """Sums of narrow floats are taken in float32, so that a long one does not stall."""
+        narrow = self.op == "add" and self.dtype.is_float and self.dtype.bits < 32
+        return Monoid("add", ir.FLOAT32) if narrow else self
+
     def __call__(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:
         result = ir.apply(self.op, a, b)
         if self.keeps_nan and self.dtype.is_float:
@@ -53,7 +67,7 @@ class Monoid:
     @property
     def combiner(self) -> ir.Combiner:
         a, b = ir.Var("a", self.dtype), ir.Var("b", self.dtype)
-        return ir.Combiner((a,), (b,), (self(a, b),), (self.identity,))
+        return ir.Combiner((a,), (b,), (self(a, b),), (self.neutral,))
 
 
 def _axis(dim: Any, tile: tiles.Tile) -> int:
@@ -76,15 +90,16 @@ def _result_tile(out: Any, source: tiles.Tile, axis: int) -> tuple[tiles.Tile, l
 
 def _reduce_alone(source: tiles.Tile, target: tiles.Tile, axis: int, monoid: Monoid, clear: bool, change: Any) -> None:
     """A reduction of one thread's own elements."""
+    trace = current()
     with loops.nested(target.extents, unroll=True) as coords:
-        if clear:
-            target.at(coords).assign(monoid.identity)
+        total = trace.allocate("total", monoid.dtype).at()
+        trace.store(total, monoid.neutral if clear else expr_of(target.at(coords)))
         free = iter(coords)
         place = [ir.ZERO if dim == axis or extent == 1 else next(free) for dim, extent in enumerate(source.shape)]
         with loops.nested([source.extents[axis]], unroll=True) as (step,):
             element = source.at([*place[:axis], step, *place[axis + 1 :]])
-            value = expr_of(change(element) if change else element, monoid.dtype)
-            target.at(coords).assign(monoid(target.at(coords).expr, value))
+            trace.store(total, monoid(total.load, expr_of(change(element) if change else element, monoid.dtype)))
+        target.at(coords).assign(total.load)
 
 
 def reduce(
@@ -101,14 +116,12 @@ def reduce(
     trace, source = current(), tiles.tile_of(buffer, "the input of a reduction")
     axis = _axis(dim, source)
     target, longer = _result_tile(out, source, axis)
-    dtype = target.buffer.dtype
-    monoid = Monoid.named(reduce_type.removeprefix("abs"), dtype.element, nan_propagate)
+    monoid = Monoid.named(reduce_type.removeprefix("abs"), target.buffer.dtype.element, nan_propagate).widened
+    dtype = DataType(monoid.dtype.name)
     change = abs if reduce_type.startswith("abs") else None
     if source.scope is ir.Scope.LOCAL or trace.parallel_nests:
         _reduce_alone(source, target, axis, monoid, clear, change)
         return
-    if monoid.op == "add" and dtype.element.is_float and dtype.bits < 32:
-        dtype, monoid = DataType("float32"), Monoid("add", ir.FLOAT32)
     values = tiles.in_fragment(source, dtype, change)
     kept = source.shape[:axis] + source.shape[axis + 1 :]
     direct = tiles.whole_fragment(tiles.tile_of(out, "out"), dtype) if clear else None
@@ -153,7 +166,8 @@ reduce_bitxor = _reduction("bitxor", "the bitwise exclusive or")
 def _scan(kind: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
     trace, source = current(), tiles.tile_of(src, "the input of a scan")
     target = source if dst is None else tiles.tile_of(dst, "the output of a scan")
-    axis, dtype = _axis(dim, source), target.buffer.dtype
+    axis, monoid = _axis(dim, source), Monoid.named(kind, target.buffer.dtype.element).widened
+    dtype = DataType(monoid.dtype.name)
     if source.extents != target.extents:
         raise KernelError(f"a scan of shape {source.region.shape} cannot go into shape {target.region.shape}")
     trace.collective("a scan")
@@ -162,8 +176,7 @@ def _scan(kind: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
     values = tiles.in_fragment(source, dtype)
     direct = tiles.whole_fragment(target, dtype)
     staged = tiles.scratch(f"{target.buffer.name}_prefixes", source.shape, dtype)
-    combiner = Monoid.named(kind, dtype.element).combiner
-    trace.emit(ir.Scan((values,), (direct or staged.buffer.storage,), axis, combiner, bool(reverse)))
+    trace.emit(ir.Scan((values,), (direct or staged.buffer.storage,), axis, monoid.combiner, bool(reverse)))
     if direct is None:
         tiles.move(staged, target)
 

@@ -9,7 +9,7 @@ from tegula.tilelang.carver.arch import driver
 from tegula.tilelang.frontend.functions import Macro
 from tegula.tilelang.frontend.values import binary, wrap
 from tegula.tilelang.language.allocate import alloc_var
-from tegula.tilelang.math import cdiv
+from tegula.tilelang.language.math_intrinsics import ceildiv
 
 __all__ = ["PersistentTileScheduler", "meta_class"]
 
@@ -41,7 +41,7 @@ class PersistentTileScheduler:
     ) -> None:
         self.num_workers = driver.get_num_sms() // cluster_size if num_workers is None else num_workers
         self.swizzle_size, self.cluster_size, self.column_major = swizzle_size, cluster_size, column_major
-        self.rows, self.columns = cdiv(num_m_tiles, cluster_size), num_n_tiles
+        self.rows, self.columns = ceildiv(num_m_tiles, cluster_size), num_n_tiles
         if stateful:
             self._tile, self._trip = alloc_var("int32"), alloc_var("int32")
 

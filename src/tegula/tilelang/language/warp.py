@@ -110,7 +110,11 @@ def match_any_sync(value: Any, mask: Any = _ALL) -> PrimExpr:
 
 def match_all_sync(value: Any, mask: Any = _ALL) -> PrimExpr:
     """`mask` if all its lanes have one value, and otherwise zero."""
-    return wrap(ir.select(ir.equal(match_any_sync(value, mask).expr, _mask(mask)), _mask(mask), 0))
+    kernel = current().open_kernel("T.match_all_sync")
+    lanes, threads = _mask(mask), prod(kernel.thread_shape)
+    if threads % WARP:
+        lanes = ir.select(kernel.thread < threads // WARP * WARP, lanes, lanes & (1 << threads % WARP) - 1)
+    return wrap(ir.select(ir.equal(match_any_sync(value, mask).expr, lanes), _mask(mask), 0))
 
 
 def shuffle_elect(thread_extent: Any) -> PrimExpr:
@@ -128,10 +132,24 @@ def _butterfly(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr], s
     return value
 
 
+def _over_a_short_warp(value: ir.Expr, monoid: Monoid, thread: ir.Expr, threads: int) -> ir.Expr:
+    """Where the block's last warp lacks lanes. Only its first lane is sure to meet all the others."""
+    value = current().snapshot("value", value)
+    for bit in reversed(range(WARP.bit_length() - 1)):
+        both = monoid(value, shfl_xor(value, 1 << bit).expr)
+        value = current().let("value", ir.select((thread ^ 1 << bit) < threads, both, value))
+    first: ir.Expr = shfl_sync(wrap(value), 0).expr
+    return first
+
+
 def _warp_reduction(kind: str) -> Callable[[Any], PrimExpr]:
     def function(value: Any) -> PrimExpr:
-        own = expr_of(value)
-        return wrap(_butterfly(own, Monoid.named(kind, own.dtype), 1, WARP))
+        kernel, dtype = current().open_kernel(f"T.warp_reduce_{kind}"), expr_of(value).dtype
+        monoid, threads = Monoid.named(kind, dtype).widened, prod(kernel.thread_shape)
+        own = expr_of(value, monoid.dtype)
+        if threads % WARP:
+            return wrap(ir.cast(_over_a_short_warp(own, monoid, kernel.thread, threads), dtype))
+        return wrap(ir.cast(_butterfly(own, monoid, 1, WARP), dtype))
 
     function.__doc__ = f"The {kind} of a value over the warp, in every lane."
     return function

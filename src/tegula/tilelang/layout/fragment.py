@@ -101,7 +101,7 @@ class Fragment(Layout):
 
     def for_block(self, extents: Sequence[ir.Expr]) -> FragmentLayout | None:
         """The same threads as digits, for a tile of the open kernel; None if digits cannot say it."""
-        from tegula.cuda.tables import can_tabulate, tabulate
+        from tegula.passes.tables import can_tabulate, tabulate
 
         known = (*self.vars, self.copy)
         if tuple(extents) != self.extents or any(n.vars for n in extents) or not can_tabulate(self.holder, known):

@@ -61,11 +61,10 @@ class Counter:
             raise ValueError("a loop's step must not be zero")
         self._span, self._bounds, self._loc = span, (start, stop, step), current().loc
         self._ascends = step.range.low >= 0
-        up, down = _count(start, stop, step), _count(stop, start, -step)
-        total = up if self._ascends else down if step.range.high < 0 else ir.select(step > 0, up, down)
+        unit = isinstance(step, ir.Const) and step.value == 1
+        total = ir.maximum(stop, start) - start if unit else ir.trip_count(start, stop, step)
         self._var = ir.loop_var(name, start, stop, step) if self._ascends else ir.Var(name, start.dtype)
         self._trip = ir.index_var(f"{name}_trip", total)
-        unit = isinstance(step, ir.Const) and step.value == 1
         self.trips = Trips(self._var - start if unit else self._trip, total)
         self.value = convert(from_expr(self._var), kind)
 
@@ -78,12 +77,6 @@ class Counter:
         loop = ir.For(self._var, start, stop, body, step, stages=stages, loc=self._loc)
         if self._ascends and self._trip not in ir.free_vars(body):
             return loop
-        body = ir.substitute_in(body, {self._var: start + self._trip * step})
-        zero, one = ir.Const(0, start.dtype), ir.Const(1, start.dtype)
+        body = ir.substitute_in(body, {self._var: start + ir.cast(self._trip, start.dtype) * step})
+        zero, one = ir.Const(0, self._trip.dtype), ir.Const(1, self._trip.dtype)
         return replace(loop, var=self._trip, start=zero, stop=self.trips.total, step=one, body=body)
-
-
-def _count(start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
-    """The trips of an ascending loop, in a form that does not overflow for a `stop` near the type's limit."""
-    span = ir.maximum(stop, start) - start
-    return span if isinstance(step, ir.Const) and step.value == 1 else (span - 1) // step + 1

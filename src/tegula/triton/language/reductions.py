@@ -125,7 +125,7 @@ def sum(input: tensor, axis: int | None = None, keep_dims: bool = False, dtype: 
     """The sum along an axis, or of everything."""
     if dtype is None and axis is not None and (product := _as_product(to_tensor(input), axis)) is not None:
         return shapes.expand_dims(product, axis) if keep_dims else product
-    return _accumulated(input, dtype, lambda value: _reduced([value], axis, operator.add, keep_dims, [0])[0])
+    return _accumulated(input, dtype, lambda value: _reduced([value], axis, operator.add, keep_dims, [-0.0])[0])
 
 
 @method
@@ -147,8 +147,8 @@ def _extreme(greatest: bool, input: tensor, axis: int | None, return_indices: bo
     if value.dtype.primitive_bitwidth < 32:
         value = convert(value, types.float32 if value.dtype.is_floating() else types.int32)
     kind = value.expr.dtype
-    ends = (float("inf"), float("-inf")) if kind.is_float else kind.limits[::-1]
-    return _reduced([value], axis, basics.maximum if greatest else basics.minimum, keep_dims, [ends[greatest]])[0]
+    loser = float("nan") if kind.is_float else kind.limits[not greatest]
+    return _reduced([value], axis, basics.maximum if greatest else basics.minimum, keep_dims, [loser])[0]
 
 
 def _extreme_with_index(greatest: bool, value: tensor, axis: int | None, keep_dims: bool) -> tuple[tensor, ...]:
@@ -224,7 +224,7 @@ def associative_scan(input: Any, axis: int, combine_fn: Combine, reverse: bool =
 def cumsum(input: tensor, axis: int = 0, reverse: bool = False, dtype: types.dtype | None = None) -> tensor:
     """The running sum along an axis."""
     value = basics.without_bfloat16(input)
-    return _accumulated(value, dtype, lambda wide: _scanned([wide], axis, operator.add, reverse, [0])[0])
+    return _accumulated(value, dtype, lambda wide: _scanned([wide], axis, operator.add, reverse, [-0.0])[0])
 
 
 @method

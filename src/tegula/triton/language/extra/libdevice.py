@@ -45,14 +45,6 @@ def _in_float64(compute: Callable[..., ir.Expr]) -> Callable[..., ir.Expr]:
     return lambda *args: ir.cast(compute(*(ir.cast(arg, ir.FLOAT64) for arg in args)), args[0].dtype)
 
 
-def _ldexp(x: ir.Expr, power: ir.Expr) -> ir.Expr:
-    """In three steps, none of which overflows on its own."""
-    whole = ir.cast(ir.minimum(ir.maximum(power, -3000.0), 3000.0), ir.INT64)
-    third = _f("truncdiv", whole, 3)
-    factors = (ir.bitcast(part + 1023 << 52, ir.FLOAT64) for part in (third, third, whole - 2 * third))
-    return reduce(lambda a, b: a * b, factors, x)
-
-
 def _ilogb(x: ir.Expr) -> ir.Expr:
     return ir.select(_f("isnan", x), ir.INT32.limits[0], ir.cast(_f("logb", x), ir.INT32))
 
@@ -82,7 +74,7 @@ _OF_FLOATS: dict[str, Callable[..., ir.Expr]] = {
     "sinpi": _sinpi,
     "cospi": partial(_sinpi, quarter_turns=1),
     "normcdf": _in_float64(lambda x: _f("erfc", x * -_math.sqrt(0.5)) * 0.5),
-    **dict.fromkeys(("ldexp", "scalbn"), _in_float64(_ldexp)),
+    **dict.fromkeys(("ldexp", "scalbn"), ir.ldexp),
     "llrint": lambda x: ir.cast(_f("rint", x), ir.INT64),
     "llround": lambda x: ir.cast(_f("round", x), ir.INT64),
     "ilogb": _ilogb,

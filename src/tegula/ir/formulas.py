@@ -1,0 +1,57 @@
+"""Arithmetic whose obvious formula overflows on the way, in forms that are right up to the limits of the type."""
+
+from __future__ import annotations
+
+from tegula.ir.expr import Const, Expr, apply, as_expr, bitcast, cast, maximum, minimum, select
+from tegula.ir.simplify import simplify
+from tegula.ir.types import FLOAT64, INT32, INT64, UINT64
+
+_LEAST_POWER, _GREATEST_POWER, _FRACTION_BITS = -1022, 1023, 52
+"""Of a normal float64."""
+
+
+def ceildiv(a: Expr | int, b: Expr | int) -> Expr:
+    """The quotient of two integers of any sign, rounded up."""
+    top, bottom = as_expr(a), as_expr(b)
+    dtype = (top + b).dtype
+    if bottom.range.low >= 0 and top.range.high + bottom.range.high - 1 <= dtype.limits[1]:
+        return (top + (b - 1)) // b
+    if isinstance(bottom, Const) and bottom.value > 0 and dtype.bits < 64:  # a form that analyses see through
+        return cast(ceildiv(cast(top, INT64), cast(bottom, INT64)), dtype)
+    return top // b + cast(apply("ne", top % b, 0), dtype)
+
+
+def trip_count(start: Expr, stop: Expr, step: Expr) -> Expr:
+    """The length of Python's `range` of three signed integers. It is an int64 where an int32 may not hold it."""
+    if step.range.low >= 0:
+        return _steps(start, stop, step)
+    down = _steps(stop, start, -cast(step, INT64))
+    return down if step.range.high <= 0 else select(step > 0, _steps(start, stop, step), down)
+
+
+def _steps(low: Expr, high: Expr, size: Expr) -> Expr:
+    """How many steps of a positive size it takes to get from `low` to `high` or beyond."""
+    high = maximum(high, low)
+    dtype, span = high.dtype, high.range.high - low.range.low
+    if span <= dtype.limits[1] and size.range.within(*dtype.limits):
+        distance, size = high - low, cast(size, dtype)
+        return distance if size is Const(1, dtype) else (distance - 1) // size + 1
+    if dtype is INT64:
+        distance = cast(high, UINT64) - cast(low, UINT64)
+        return cast(select(low < high, (distance - 1) // cast(size, UINT64) + 1, 0), INT64)
+    count = simplify(_steps(cast(low, INT64), cast(high, INT64), cast(size, INT64)))
+    # One more than the type holds is what `range(n - 1, -1, -1)` seems to need, as `n - 1` might wrap.
+    return cast(count, INT32) if span // max(size.range.low, 1) <= INT32.limits[1] + 1 else count
+
+
+def ldexp(value: Expr, power: Expr) -> Expr:
+    """`value * 2 ** power`, rounded once. The power is applied in three parts, each of which is a normal float64."""
+    left = minimum(maximum(cast(power, INT64), 3 * _LEAST_POWER), 3 * _GREATEST_POWER)
+    parts = []
+    for _ in range(3 if value.dtype is FLOAT64 else 1):
+        parts.append(minimum(maximum(left, _LEAST_POWER), _GREATEST_POWER))
+        left -= parts[-1]
+    result = cast(value, FLOAT64)
+    for part in reversed(parts):  # the largest last, so that a subnormal on the way ends as zero in any case
+        result *= bitcast(part + _GREATEST_POWER << _FRACTION_BITS, FLOAT64)
+    return cast(result, value.dtype)

@@ -1,0 +1,116 @@
+"""Barriers inside branches and loops that only some threads take."""
+
+import pytest
+import torch
+
+import tegula.tilelang as tilelang
+import tegula.tilelang.language as T
+from tegula import compiler
+
+
+def barriers(func):
+    return compiler.source(tilelang.compile(func).program, "cuda").count("tg_sync_threads();")
+
+
+def test_an_exchange_in_the_else_of_a_branch_with_a_tile_op(device):
+    @tilelang.jit
+    def kernel(x: T.Tensor((128,), T.int32), out: T.Tensor((128,), T.int32)):
+        with T.Kernel(1, threads=128):
+            s, t = T.alloc_shared((128,), T.int32), T.get_thread_binding()
+            if t >= 32 and t < 64:
+                T.copy(x[32:64], out[32:64])
+            else:
+                own = x[t]
+                s[t] = own
+                out[t] = s[t ^ 64 if t < 32 else t ^ 1] + own
+
+    x, out = torch.arange(128, dtype=torch.int32, device=device), torch.zeros(128, dtype=torch.int32, device=device)
+    kernel(x, out)
+    assert out.tolist() == [t if 32 <= t < 64 else t + (t ^ (64 if t < 32 else 1)) for t in range(128)]
+
+
+def test_a_tree_under_a_guard_with_an_atomics_result(device):
+    @tilelang.jit
+    def kernel(
+        x: T.Tensor((64,), T.int32), tickets: T.Tensor((1,), T.int32), out: T.Tensor((64,), T.int32), n: T.int32
+    ):
+        with T.Kernel(1, threads=128):
+            s, t = T.alloc_shared((64,), T.int32), T.get_thread_binding()
+            half = T.alloc_var(T.int32)
+            if t < n:
+                ticket = T.atomic_add(tickets[0], 1, return_prev=True)
+                s[t] = x[t]
+                half = 32
+                while half > 0:
+                    if t < half:
+                        s[t] += s[t + half]
+                    half //= 2
+                out[ticket] = s[0]
+
+    x = torch.arange(64, dtype=torch.int32, device=device)
+    kernel(x, torch.zeros_like(x[:1]), out := torch.zeros_like(x), 64)
+    assert out.tolist() == [2016] * 64
+
+
+def test_an_exchange_in_a_loop_of_each_threads_own_length(device):
+    @tilelang.jit
+    def kernel(x: T.Tensor((200,), T.int32), out: T.Tensor((200,), T.int32)):
+        with T.Kernel(1, threads=64):
+            s, t = T.alloc_shared((64,), T.int32), T.get_thread_binding()
+            for i in T.serial(t, 200, 64):
+                s[t] = x[i]
+                out[i] = s[t // 64 * 64] + s[t ^ 1]
+
+    x = torch.arange(200, dtype=torch.int32, device=device)
+    kernel(x, out := torch.zeros_like(x))
+    assert out.tolist() == [i // 64 * 64 + (i ^ 1) for i in range(200)]
+
+
+@pytest.mark.parametrize("pattern", ["own", "leader", "chosen", "lanes", "strided", "scatter", "warp"])
+def test_guarded_code_without_an_exchange_gets_no_barrier(pattern):
+    @T.prim_func
+    def kernel(x: T.Tensor((256,), T.int32), out: T.Tensor((256,), T.int32), n: T.int32):
+        with T.Kernel(1, threads=128):
+            s, t = T.alloc_shared((256,), T.int32), T.get_thread_binding()
+            if pattern == "own" and t < n:
+                s[t] = x[t]
+                out[t] = s[t]
+            if pattern == "leader" and t == 0:
+                s[0] = x[0]
+                out[0] = s[n]
+            if pattern == "chosen" and t == n:
+                s[0] = x[0]
+                out[0] = s[0]
+            if pattern == "lanes" and t % 32 == 0:
+                s[t // 32] = x[t]
+                out[t] = s[t // 32]
+            if pattern == "strided":
+                for i in T.serial(t, n, 128):
+                    s[i] = x[i]
+                    out[i] = s[i]
+            if pattern == "scatter":
+                for i in T.serial(x[t], x[t + 1]):
+                    s[i] = t
+                    out[i] = s[i]
+            if pattern == "warp" and t < 64:
+                s[t] = x[t]
+                T.sync_warp()
+                out[t] = s[t ^ 16]
+
+    assert barriers(kernel) == 0
+
+
+@pytest.mark.parametrize("threads", [20, 48, 77])
+def test_warp_operations_where_the_last_warp_is_short(device, threads):
+    @tilelang.jit
+    def kernel(x: T.Tensor((threads,), T.int32), out: T.Tensor((3, threads), T.int32)):
+        with T.Kernel(1, threads=threads):
+            t = T.get_thread_binding()
+            out[0, t] = T.warp_reduce_sum(x[t])
+            out[1, t] = T.warp_reduce_min(x[t])
+            out[2, t] = T.match_all_sync(x[0]) != 0
+
+    x = torch.arange(threads, 0, -1, dtype=torch.int32, device=device)
+    kernel(x, out := x.new_zeros(3, threads))
+    warps = [x[t // 32 * 32 :][:32].tolist() for t in range(threads)]
+    assert out.tolist() == [list(map(sum, warps)), list(map(min, warps)), [1] * threads]
