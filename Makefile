@@ -13,9 +13,10 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
 TORCH ?= $(if $(GPU),torch>=2.11,torch==2.13.0)
 WORKERS ?= logical
 ARGS ?=
+INSTALL := -m pip install --quiet --disable-pip-version-check
 FIELD ?= build/field
 
-.PHONY: demo test benchmark field lint format setup clean
+.PHONY: demo test benchmark field lint format setup setup-ci clean
 
 demo: $(READY)
 	$(PYTHON) examples/demo.py
@@ -50,7 +51,24 @@ setup: $(READY)
 .venv/.ready: pyproject.toml src/tegula_dropin.pth
 	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tegula needs Python 3.11 or later")'
 	test -x .venv/bin/pip || python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[cuda,dev,field]'
+	.venv/bin/python $(INSTALL) '$(TORCH)' --editable '.[cuda,dev,field]'
+	touch $@
+
+# What only a few tests need: JAX and Ray, the latest Python, and the oldest NumPy.
+setup-ci: .venv/.libraries .venv/python3.14/.ready .venv/numpy1/.ready
+
+.venv/.libraries: .venv/.ready
+	.venv/bin/python $(INSTALL) --no-compile jax 'ray>=2.40'
+	touch $@
+
+.venv/python3.14/.ready: pyproject.toml src/tegula_dropin.pth
+	test -x $(@D)/bin/pip || micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.14 pip
+	$(@D)/bin/python $(INSTALL) pytest --editable .
+	touch $@
+
+.venv/numpy1/.ready: pyproject.toml src/tegula_dropin.pth
+	test -x $(@D)/bin/pip || python3 -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) pytest 'numpy==1.26.*' --editable .
 	touch $@
 
 clean:
