@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from tegula import ir
-from tegula.codegen import intrinsics, syntax
-from tegula.codegen.library import GPU_FILES, PROVIDED_HEADERS, Library
+from tegula.codegen import intrinsics, syntax, user_wgmma
+from tegula.codegen.library import GPU_FILES, PROVIDED_HEADERS, Library, identifiers
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
 from tegula.codegen.syntax import Code, Level, c_type, storage_type
@@ -84,8 +84,10 @@ class CudaPrinter(Printer):
     def user_code(self) -> list[str]:
         """The user's C++, after what it and the calls of it expect CUDA's and TileLang's headers to define."""
         sources = [_PROVIDED.sub("", source) for source in self.kernel.sources]
-        expected = _user_library().text_for("\n".join([*sources, *self.external_calls]))
-        return [text.strip("\n") for text in (expected, *sources) if text]
+        code = "\n".join([*sources, *self.external_calls])
+        products = user_wgmma.definitions(set(identifiers(code)))
+        expected = _user_library().text_for(products + code)
+        return [text.strip("\n") for text in (expected, products, *sources) if text]
 
     def declare(self, buffer: ir.Buffer, name: str) -> None:
         if buffer.scope is ir.Scope.SHARED and buffer in self.kernel.shared_offsets:

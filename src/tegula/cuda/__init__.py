@@ -7,6 +7,7 @@ from tegula.cuda.barriers import place_barriers
 from tegula.cuda.calls import check_calls
 from tegula.cuda.collectives import expand_collectives
 from tegula.cuda.copies import expand_copies
+from tegula.cuda.given_layouts import fit_given_layouts, sink_own_conditions
 from tegula.cuda.groups import scope_threads
 from tegula.cuda.inference import infer_layouts
 from tegula.cuda.lockstep import keep_in_step
@@ -33,7 +34,9 @@ def lower(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
 def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """The kernel with every decision made, and still in tile ops."""
     _check_cluster(kernel, gpu)
+    kernel = sink_own_conditions(kernel)  # before scoping, which refuses the tile ops under such conditions
     kernel = keep_in_step(scope_threads(kernel, context), context)
+    kernel = fit_given_layouts(kernel)
     kernel = clean(place_operands(kernel))
     kernel = choose_instructions(kernel, gpu, context)  # anchors the layouts
     kernel = infer_layouts(kernel, context)  # before scheduling, which must see its conversions and registers

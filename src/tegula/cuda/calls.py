@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tegula import ir
+from tegula.cuda.groups import Group
 from tegula.errors import CompileError
 from tegula.targets import WARP, Gpu
 
@@ -33,7 +34,17 @@ def check_calls(kernel: ir.Kernel, gpu: Gpu) -> None:
                 raise CompileError(message, call.loc)
 
 
+def check_lent_fragments(call: ir.TileExtern, group: Group) -> None:
+    """Refuse a call of C++ whose fragments have not stayed in the registers of the threads that make it."""
+    for fragment in call.fragments:
+        if fragment.layout is None or fragment.layout.thread_count != group.count:
+            message = f"{fragment.name} does not lie in the registers of the {group.count} threads that pass it to C++"
+            raise CompileError(message, call.loc, "make the call on the threads that its layout names")
+
+
 def _lacking(name: str, gpu: Gpu) -> str:
+    if name.startswith("wgmma_") and not gpu.wgmma:
+        return "warpgroup products"
     if name == "set_max_registers" and not gpu.wgmma:
         return "way to move registers between warps"
     return "" if gpu.tma else next((what for start, what in _WITH_COPY_ENGINE.items() if name.startswith(start)), "")

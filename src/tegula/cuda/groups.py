@@ -82,6 +82,11 @@ def _apart(scope: ir.Threads, other: ir.Stmt) -> bool:
     )
 
 
+def is_thread_level(stmt: ir.Stmt) -> bool:
+    """Whether each thread runs a statement with values of its own. C++ does so even when it is lent a fragment."""
+    return isinstance(stmt, ir.Extern) or not isinstance(stmt, ir.TileOp)
+
+
 def first_tile_work(*stmts: ir.Stmt) -> ir.Stmt | None:
     """The first tile op, at any depth, whose work the threads share out."""
     ops = (stmt for stmt in ir.walk(stmts) if isinstance(stmt, ir.TileOp))
@@ -132,7 +137,7 @@ class Divergence:
                 for body in inner:
                     self.vars.update(ir.bound_by(stmt) if differs else ())
                     self._visit(body, split or differs)
-            elif not isinstance(stmt, ir.TileOp) and (split or self._gives_own_values(stmt)):
+            elif is_thread_level(stmt) and (split or self._gives_own_values(stmt)):
                 self.vars.update(ir.bound_by(stmt))
                 self.locals.update(buffer for buffer in ir.effects(stmt).writes if buffer.scope is ir.Scope.LOCAL)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from tegula import ir
-from tegula.cuda.groups import Divergence, Group
+from tegula.cuda.groups import Divergence, Group, is_thread_level
 from tegula.cuda.same_thread import Signature, signature
 from tegula.cuda.vectors import in_memory
 from tegula.passes.context import Context
@@ -43,7 +43,7 @@ class Touch:
     @property
     def is_private(self) -> bool:
         """Whether it is thread-level code whose accesses differ from thread to thread."""
-        return self.loop is None and not isinstance(self.stmt, ir.TileOp)
+        return self.loop is None and is_thread_level(self.stmt)
 
 
 def mbarrier_of(stmt: ir.Stmt) -> ir.Buffer | None:

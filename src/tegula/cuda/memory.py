@@ -132,13 +132,13 @@ class _Survey:
 
 
 def _alignment(buffer: ir.Buffer, stmt: ir.Stmt) -> int:
-    bulk = isinstance(stmt, ir.Copy) or (isinstance(stmt, ir.Call | ir.Extern) and "tma" in stmt.name)
+    bulk = isinstance(stmt, ir.Copy | ir.Extern) or (isinstance(stmt, ir.Call) and "tma" in stmt.name)
     return max(buffer.tiling.alignment if buffer.tiling else 0, _BULK_ALIGNMENT if bulk else 0)
 
 
 def _pins(stmt: ir.Stmt, root: ir.Buffer) -> bool:
     """Whether the statement makes mbarriers of the buffer, or lets its address out to be used at any time."""
-    if isinstance(stmt, ir.Let | ir.Store | ir.Asm):
+    if isinstance(stmt, ir.Let | ir.Store | ir.Asm | ir.Extern):
         values = ir.expressions(stmt)[isinstance(stmt, ir.Store) :]
         return any(isinstance(node, ir.Address) and node.buffer.root is root for node in ir.nodes(*values))
     return mbarrier_of(stmt) is root or (isinstance(stmt, ir.Copy) and stmt.staging is root)

@@ -30,7 +30,8 @@ def fence_written_tensors(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     stmts = list(ir.walk(kernel.body))
     if not any(map(_is_bulk, stmts)):
         return kernel
-    writes = (buffer for stmt in stmts if not _is_bulk(stmt) for buffer in ir.own_effects(stmt).writes)
+    writers = (stmt for stmt in stmts if not _is_bulk(stmt) and not isinstance(stmt, ir.Extern))  # C++ fences its own
+    writes = (buffer for stmt in writers for buffer in ir.own_effects(stmt).writes)
     written = {buffer for buffer in writes if buffer.scope is ir.Scope.GLOBAL}
 
     def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
@@ -79,7 +80,8 @@ def _fence_asynchronous_readers(body: ir.Block, background: Background) -> ir.Bl
         for stmt in block:
             plain = is_plain(stmt)
             if writer and not plain:
-                yield ir.Call("fence_proxy_async", loc=writer.loc)
+                if not (isinstance(stmt, ir.Call) and stmt.name == "fence_proxy_async"):
+                    yield ir.Call("fence_proxy_async", loc=writer.loc)
                 writer = None
             yield stmt if plain else ir.map_blocks(stmt, visit)
             writer = stmt if leaves_writes(stmt) else writer
@@ -101,7 +103,7 @@ def _fence_refills(kernel: ir.Kernel, background: Background) -> ir.Block:
 
     def uses(stmt: ir.Stmt) -> bool:
         match stmt:
-            case ir.Copy(mode="bulk") | ir.Matmul(unit="wgmma") | ir.MatmulWait():
+            case ir.Copy(mode="bulk") | ir.Matmul(unit="wgmma") | ir.MatmulWait() | ir.Extern():
                 return False
             case ir.Call("cp_async_wait"):
                 return copied

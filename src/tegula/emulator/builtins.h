@@ -149,3 +149,7 @@ template <class T, class U> TG_FN T atomicOr(T* place, U operand) {
 template <class T, class U, class V> TG_FN T atomicCAS(T* place, U expected, V value) {
   return tg_update(place, [=](T old) { return old == T(expected) ? T(value) : old; });
 }
+
+//: __cvta_generic_to_shared
+// Only PTX can use the result, so it need not be the emulator's own address.
+TG_FN size_t __cvta_generic_to_shared(const void* pointer) { return (const u8*)pointer - tg_shared; }

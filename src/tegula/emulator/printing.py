@@ -22,6 +22,7 @@ from tegula.toolchain import host
 _HERE = Path(__file__).parent
 _FLAGS = ("-std=gnu++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables")
 _LINKING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", "-lgcc", "-Wl,-Bsymbolic")
+_ABOUT_ASSEMBLY = re.compile(r"\basm\b|[Aa]ssembl|constraint")
 _ATOMIC_USES: dict[str, Use] = {"load": "ATOMIC_READS", "store": "ATOMIC_WRITES"}
 
 
@@ -31,12 +32,18 @@ def compile_kernel(kernel: ir.Kernel, checked: bool) -> bytes:
         return host.build_library(
             host_source(kernel, checked), "c++", (*_FLAGS, *_LINKING, "-O0" if checked else "-O1")
         )
-    except host.BuildFailure:
-        with_ptx = [source for source in kernel.sources if re.search(r"\b(asm|__asm__)\b", source)]
-        for stmt in ir.walk(kernel.body):
-            if isinstance(stmt, ir.Extern) and any(stmt.name.partition("<")[0] in source for source in with_ptx):
-                raise CompileError(f"the source of `{stmt.name}` has inline PTX, which needs a GPU", stmt.loc) from None
+    except host.BuildFailure as failure:
+        calls = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Extern)]
+        if calls and _ABOUT_ASSEMBLY.search(failure.log):
+            raise _needs_a_gpu(kernel, calls) from None
         raise
+
+
+def _needs_a_gpu(kernel: ir.Kernel, calls: list[ir.Extern]) -> CompileError:
+    """Blame the first call of a function that is defined beside some PTX."""
+    with_ptx = "".join(source for source in kernel.sources if re.search(r"\b(asm|__asm__|wgmma_[rs]s)\b", source))
+    call = next((call for call in calls if call.name.partition("<")[0].rpartition("::")[2] in with_ptx), calls[0])
+    return CompileError(f"the source of `{call.name}` has inline PTX, which needs a GPU", call.loc)
 
 
 def host_source(kernel: ir.Kernel, checked: bool) -> str:

@@ -64,6 +64,7 @@ from tegula.ir.stmt import (
     Stmt,
     Store,
     Threads,
+    TileExtern,
     TileOp,
     While,
 )
@@ -124,6 +125,7 @@ __all__ = [
     "Combiner", "Const", "Continue", "Copy", "DType", "Effects", "Expr", "Extern", "For", "If", "InitBarriers",
     "Kernel", "Let", "Load", "Matmul", "MatmulWait", "MemoryOrder", "Number", "Operator", "Parallel", "Print",
     "Program", "Range", "Reduce", "Region", "Return", "Role", "Scan", "Scope", "Stmt", "Store", "TensorMap", "Threads",
+    "TileExtern",
     "TileOp", "Var", "While", "accesses", "all_of", "allocate", "apply", "as_expr", "bitcast", "block_text", "blocks",
     "bound_by", "buffers", "cast", "ceildiv", "conjuncts", "effects", "equal", "expr_text", "expressions", "free_vars",
     "index_var", "integer_type", "jumps", "kernel_text", "launch_vars", "ldexp", "loop_var", "map_blocks", "map_exprs",

@@ -211,6 +211,15 @@ class Parallel(TileOp):
     """Which thread runs which trips, once the user or the GPU back end has chosen."""
     asynchronous: bool = False
     """Its stores to shared memory need only have landed after `cp_async_commit` and `cp_async_wait`."""
+    personal: bool = False
+    """Its trips use values of the thread that runs them, so each runs on every thread that holds its elements."""
+
+
+@dataclass(frozen=True, eq=False)
+class TileExtern(Extern, TileOp):
+    """A call of C++ in which each thread passes pointers to its own registers of some fragments, in their layouts."""
+
+    fragments: tuple[Buffer, ...] = field(metadata=Role.UPDATES.tag, default=())
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,8 @@ _SAME_AS = {
         cuda.intrinsics.macro cuda.intrinsics.macro.mma_macro_generator
         cuda.intrinsics.layout cuda.intrinsics.layout.mma_layout
     """,
+    "cuda.wgmma_emitter": "cuda.intrinsics.macro.wgmma_macro_generator intrinsics.wgmma_macro_generator",
+    "tvm.stmt_functor": "tvm.tir.stmt_functor tvm.tirx.stmt_functor",
     "cuda.sparse_layout": "cuda.intrinsics.sparse_layout",
     "language.gemm_op": "tileop.base primitives.gemm.base",
     "transform": "tvm.transform",

@@ -52,6 +52,9 @@ class Refused:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise KernelError(f"{self._name} {self._reason}", self._hint)
 
+    def __instancecheck__(self, instance: object) -> NoReturn:
+        self()
+
     def __getattr__(self, name: str) -> Refused:
         if name.startswith("__"):
             raise AttributeError(name)

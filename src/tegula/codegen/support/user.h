@@ -51,3 +51,104 @@ template <class T> TG_FN T __h${op}(T a, T b) { return (float)a ${symbol} (float
 
 //: __hfma
 template <class T> TG_FN T __hfma(T a, T b, T c) { return fmaf(a, b, c); }
+
+//: __builtin_memcpy __builtin_memset memcpy memset
+#ifdef __CUDA_ARCH__
+#define __builtin_memcpy memcpy
+#define __builtin_memset memset
+#else
+#define memcpy __builtin_memcpy
+#define memset __builtin_memset
+#endif
+
+//: is_same is_same_v conditional conditional_t enable_if enable_if_t
+namespace std {
+template <class A, class B> struct is_same { static constexpr bool value = false; };
+template <class A> struct is_same<A, A> { static constexpr bool value = true; };
+template <class A, class B> constexpr bool is_same_v = is_same<A, B>::value;
+template <bool, class A, class B> struct conditional { typedef A type; };
+template <class A, class B> struct conditional<false, A, B> { typedef B type; };
+template <bool first, class A, class B> using conditional_t = typename conditional<first, A, B>::type;
+template <bool, class T = void> struct enable_if {};
+template <class T> struct enable_if<true, T> { typedef T type; };
+template <bool holds, class T = void> using enable_if_t = typename enable_if<holds, T>::type;
+}
+
+// TileLang's own functions. Those with PTX compile for the emulator only while nothing calls them.
+
+//: smem_ptr_to_uint cast_smem_ptr_to_int
+TG_FN u32 smem_ptr_to_uint(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+TG_FN u32 cast_smem_ptr_to_int(const void* pointer) { return smem_ptr_to_uint(pointer); }
+
+//: DataType
+namespace tl {
+enum class DataType {
+  kInt4, kUInt4, kInt8, kUInt8, kInt16, kUInt16, kInt32, kUInt32, kInt64, kUInt64, kFloat8_e4m3, kFloat8_e5m2,
+  kFloat16, kBFloat16, kFloat16x2, kFloat32, kTensorFloat32, kFloat64
+};
+}
+
+//: GmmaDescriptor initialize_wgmma_descriptor increase_descriptor_offset
+namespace tl {
+struct GmmaDescriptor {
+  u64 desc_;
+  __device__ GmmaDescriptor(u64 fields = 0) : desc_(fields) {}
+  __device__ operator u64() const { return desc_; }
+  // An offset, in units of 16 bytes, never carries into the upper half.
+  template <class T> __device__ GmmaDescriptor operator+(T offset) const {
+    return (desc_ & 0xffffffff00000000ull) | (u32)((u32)desc_ + (u32)offset);
+  }
+};
+template <int swizzle = 0, int leading = 0, int stride = 0, class T>
+TG_FN void initialize_wgmma_descriptor(GmmaDescriptor& descriptor, T* start) {
+  const u32 address = smem_ptr_to_uint(start) >> 4 & 0x3fff;
+  descriptor.desc_ = (u64)swizzle << 62 | (u64)stride << 32 | ((u32)leading << 16 | address);
+}
+template <class T> TG_FN void increase_descriptor_offset(GmmaDescriptor& descriptor, T bytes) {
+  descriptor = descriptor + (bytes >> 4);
+}
+}
+
+//: warpgroup_fence_operand
+namespace tl {
+template <class T> TG_FN void warpgroup_fence_operand(T* registers, int count) {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    if constexpr (std::is_same_v<T, float>) asm volatile("" : "+f"(registers[i]) : : "memory");
+    else asm volatile("" : "+r"(((u32*)registers)[i]) : : "memory");
+  }
+#endif
+}
+}
+
+//: warpgroup_${name}
+//| name opcode = arrive fence | commit_batch commit_group
+namespace tl {
+TG_FN void warpgroup_${name}() { asm volatile("wgmma.${opcode}.sync.aligned;" : : : "memory"); }
+}
+
+//: ${waiter}
+//| waiter = warpgroup_wait | wait_wgmma
+namespace tl {
+template <int pending> TG_FN void ${waiter}() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(pending) : "memory");
+}
+}
+
+//: ptx_stmatrix_m8n8_${form}
+//| form modifier = x4 - | x4_trans .trans
+namespace tl {
+TG_FN void ptx_stmatrix_m8n8_${form}(const void* row, i32 a, i32 b, i32 c, i32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4${modifier}.shared.b16 [%0], {%1, %2, %3, %4};"
+               : : "r"(smem_ptr_to_uint(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+}
+
+//: tma_store_add
+namespace tl {
+TG_FN void tma_store_add(const float* from, float* to, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               : : "l"(to), "r"(smem_ptr_to_uint(from)), "r"(bytes) : "memory");
+}
+}

@@ -13,7 +13,7 @@ from tegula.cuda.groups import Group
 from tegula.cuda.hazards import touches
 from tegula.cuda.inference.sites import Serial, Site, map_sites
 from tegula.cuda.ownership import Use, holder, image, overwrites, preimage, serves, serves_by_shuffle
-from tegula.errors import Loc
+from tegula.errors import CompileError, Loc
 from tegula.ir.simplify import simplify
 from tegula.layout import FragmentLayout, SharedLayout
 from tegula.passes.context import Context
@@ -96,6 +96,12 @@ class _Plan:
         for use in site.uses:
             if (once and use.writes) or not serves(layout, self.layouts[use.fragment], use):
                 unserved[use.fragment].append(use)
+        if unserved and isinstance(stmt, ir.Parallel) and stmt.personal:
+            raise CompileError(
+                f"this loop uses a value of each thread's own, but other threads hold {next(iter(unserved)).name}",
+                stmt.loc,
+                "test the condition inside the loop",
+            )
         self.unrolled.update(var for use in site.uses if use.fragment not in unserved for var, _ in use.serial)
 
         before: list[ir.Stmt] = []

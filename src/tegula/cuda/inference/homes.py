@@ -76,7 +76,7 @@ def _users(kernel: ir.Kernel) -> dict[ir.Buffer, _Users]:
             user.groups[group] = None
             if not isinstance(stmt, ir.Parallel) or ir.effects(stmt) != ir.Effects(writes=frozenset([buffer])):
                 user.working[group] = None
-            if isinstance(stmt, ir.Matmul):
+            if isinstance(stmt, ir.Matmul | ir.TileExtern):
                 user.bound[group] = None
             if buffer in ir.effects(stmt).writes:
                 user.writers.add(group)

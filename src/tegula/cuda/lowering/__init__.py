@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tegula import ir
+from tegula.cuda.calls import check_lent_fragments
 from tegula.cuda.frame import Frame
 from tegula.cuda.groups import Divergence, Group, side_by_side
 from tegula.cuda.lowering.loops import lower_parallel, lower_vectorized
@@ -80,6 +81,9 @@ class _Lowering:
                 lower_bulk_copy(frame, stmt)
             case ir.Barrier():
                 synchronize(frame, self.kernel, self.ids)
+            case ir.TileExtern(name, args, result):
+                check_lent_fragments(stmt, frame.group)
+                frame.b.emit(ir.Extern(name, args, result, loc=stmt.loc))
             case ir.TileOp():
                 raise InternalError(f"{stmt.loc}: a {type(stmt).__name__} was left for lowering")
             case ir.For(vectorize=True) if lower_vectorized(frame, stmt, facts):

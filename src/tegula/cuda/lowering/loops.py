@@ -32,9 +32,16 @@ def lower_parallel(frame: Frame, loop: ir.Parallel, facts: Facts) -> None:
     origin = dict(zip(padded, replace(layout, registers=()).element(frame.thread, ir.ZERO), strict=True))
     nest = Nest(frame, padded, layout, origin, layout.registers)
     first_copy = ir.equal(layout.copy_number(frame.thread), 0)
-    keeps_values = any(buffer.scope is ir.Scope.FRAGMENT for buffer in ir.effects(loop).writes)
-    with frame.b.when(ir.TRUE if keeps_values else first_copy):
+    keeps_values = loop.personal or any(buffer.scope is ir.Scope.FRAGMENT for buffer in ir.effects(loop).writes)
+    condition = ir.TRUE if keeps_values else first_copy
+    while loop.personal and len(body) == 1 and isinstance(own := body[0], ir.If) and _holds_for_all_trips(own, padded):
+        condition, body = condition & own.condition, own.then
+    with frame.b.when(condition):
         _lower(nest, body, facts, first_copy if keeps_values else ir.TRUE, loop.asynchronous)
+
+
+def _holds_for_all_trips(branch: ir.If, coords: tuple[ir.Var, ...]) -> bool:
+    return not branch.otherwise and not branch.condition.reads_memory and branch.condition.vars.isdisjoint(coords)
 
 
 def lower_vectorized(frame: Frame, loop: ir.For, facts: Facts) -> bool:

@@ -16,6 +16,7 @@ from tegula.cuda.matmul.tiling import (
     swizzle_buffers,
     widest_swizzle,
 )
+from tegula.errors import CompileError
 from tegula.ir.simplify import simplify
 from tegula.layout import FragmentLayout
 from tegula.passes.context import Context
@@ -28,24 +29,41 @@ def choose_instructions(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Ker
     """Expects `place_operands` to have run."""
     products = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul)]
     if not products:
+        _check_lent_layouts(kernel.body)
         return kernel
     chained = len({product.c.buffer for product in products}) > 1
     resident = (kernel.threads + -kernel.threads % WARPGROUP) * max(kernel.min_blocks, 1)
     registers = gpu.registers_per_multiprocessor // resident // 8 * 8
     chooser = _Chooser(gpu, context, kernel.body, fixed_buffers(kernel.body), chained, registers)
     body = chooser.block(kernel.body, Group(0, kernel.threads))
+    _check_lent_layouts(body)
     body = ir.replace_buffers(body, {f: replace(f, layout=layout) for f, layout in chooser.layouts.items()})
     if any(isinstance(stmt, ir.Matmul) for stmt in ir.walk(body)):
         body = swizzle_buffers(body, chooser.panel_units)
     return replace(kernel, body=_settle_asynchrony(body) if chooser.lost_asynchrony else body)
 
 
+def _check_lent_layouts(body: ir.Block) -> None:
+    """C++ can know the layout of a fragment that the user laid out, or that `wgmma` can hold in only one way."""
+    known: set[ir.Buffer] = set()
+    for product in ir.walk(body):
+        if isinstance(product, ir.Matmul) and product.unit == "wgmma":
+            by_rows = product.split == "rows" and product.warps == (product.c.shape[0] // shapes.ROWS, 1)
+            known.update([product.c.buffer, product.a.buffer] if by_rows or product.warps == (4, 1) else [])
+    for call in ir.walk(body):
+        for fragment in call.fragments if isinstance(call, ir.TileExtern) else ():
+            if fragment.layout is None and fragment not in known:
+                message = f"C++ cannot know which elements of the fragment {fragment.name} each thread holds"
+                raise CompileError(message, call.loc, "give it a T.Fragment by T.annotate_layout, or use T.alloc_local")
+
+
 def _settle_asynchrony(body: ir.Block) -> ir.Block:
     """The user's waits count products, so if one of those could not stay asynchronous, none may."""
+    foreign = any(isinstance(stmt, ir.TileExtern) for stmt in ir.walk(body))  # it may start products of its own
 
     def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
-        if isinstance(stmt, ir.MatmulWait):
-            return ()
+        if isinstance(stmt, ir.MatmulWait) or (isinstance(stmt, ir.Call) and stmt.name.startswith("wgmma_")):
+            return stmt if foreign else ()
         return replace(stmt, asynchronous=False) if isinstance(stmt, ir.Matmul) else stmt
 
     return ir.transform(body, rule)
@@ -93,7 +111,10 @@ class _Chooser:
 
         grids = shapes.warp_grids(c.extents, threads)
         if settled := self.layouts.get(c, c.layout):
-            if settled.thread_count != threads or (own := shapes.warps_of(settled)) is None:
+            held = {shapes.accumulator_layout(c.extents, warps, threads): warps for warps in grids}
+            lent = any(isinstance(stmt, ir.TileExtern) and c in stmt.fragments for stmt in ir.walk(self.body))
+            fitting = (w for each, w in held.items() if (each == settled if lent else each.threads == settled.threads))
+            if (own := next(fitting, None)) is None:
                 return self.block(tuple(through_accumulator(product, c.dtype)), group)
             grids = [own]
         product = self.instruction(product, grids, group)

@@ -40,7 +40,7 @@ def _map_var(frame: Frame, transfer: Transfer) -> ir.Var:
 
 
 def _load(frame: Frame, copy: ir.Copy, barrier: ir.Address) -> None:
-    b, transfer = frame.b, describe(copy.source, copy.target, frame.context, parts=copy.multicast)
+    b, transfer = frame.b, describe(copy.source, copy.target, frame.context, parts=copy.multicast, trusting=True)
     tensor_map, shared = _map_var(frame, transfer), frame.flat(copy.target.buffer)
     with b.when(ir.equal(frame.thread, 0)):
         b.call("mbarrier_expect", barrier, shared.dtype.bytes_for(copy.target.size))
@@ -55,7 +55,7 @@ def _load(frame: Frame, copy: ir.Copy, barrier: ir.Address) -> None:
 
 
 def _store(frame: Frame, copy: ir.Copy) -> None:
-    b, transfer = frame.b, describe(copy.target, copy.source, frame.context, store=True)
+    b, transfer = frame.b, describe(copy.target, copy.source, frame.context, store=True, trusting=True)
     sides = zip(transfer.boxes[0].coords, transfer.tensor_map.box, strict=True)
     starts = [start >= 0 for start, side in sides if start.range.multiple % side]
     whole_boxes = ir.all_of(start for start in starts if not frame.context.assume(start))

@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 
 from tegula import ir
-from tegula.ir.simplify import simplify
+from tegula.ir.simplify import linear_form, simplify
 from tegula.passes.context import Context
 
 _ALIGNMENT = 16
@@ -38,10 +38,12 @@ class Transfer:
     boxes: tuple[Box, ...]
 
 
-def describe(tensor: ir.Region, tile: ir.Region, context: Context, store: bool = False, parts: int = 1) -> Transfer:
+def describe(
+    tensor: ir.Region, tile: ir.Region, context: Context, store: bool = False, parts: int = 1, trusting: bool = False
+) -> Transfer:
     """The transfer between a global region and a shared one of the same shape, in a multiple of `parts` boxes.
 
-    What it relies on becomes guards.
+    What it relies on becomes guards. If `trusting`, the program has promised that offsets from memory are aligned.
     """
     buffer, shared = tensor.buffer, tile.buffer
     if buffer.dtype is not shared.dtype or buffer.dtype.bits < 8:
@@ -75,8 +77,24 @@ def describe(tensor: ir.Region, tile: ir.Region, context: Context, store: bool =
             inside[shared_axis] += step
             coords[place] += step
         boxes.append(Box(_place(shared, inside), tuple(map(_coordinate, coords))))
+    start = tensor.corner.args[axes[0]]
+    if not context.assume_multiple(_without_unknowns(start, context) if trusting else start, _unit(buffer)):
+        raise Unsuited(f"the tile may not start at a multiple of {_ALIGNMENT} bytes")
     padded_box = (*box, *[1] * (len(axes) - len(box)))
     return Transfer(_tensor_map(tensor, axes, padded_box, shared, context, store), tuple(boxes))
+
+
+def _unit(buffer: ir.Buffer) -> int:
+    """The elements in what the copy engine aligns to."""
+    return max(_ALIGNMENT // buffer.dtype.bytes_for(1), 1)
+
+
+def _without_unknowns(index: ir.Expr, context: Context) -> ir.Expr:
+    """An index less the terms that may have any value, as one from memory may. If misaligned, the copy traps."""
+    form = linear_form(simplify(index))
+    unknown = {var for var in index.vars - context.launch_vars if var.range.low < 0}
+    known = [term * factor for term, factor in form.terms.items() if not (term.reads_memory or term.vars & unknown)]
+    return ir.sum_of([ir.Const(form.constant, index.dtype), *known])
 
 
 def _box(tile: ir.Region, pairs: list[tuple[int, int, int]]) -> list[int]:
@@ -133,12 +151,11 @@ def _tensor_map(
             raise Unsuited(otherwise)
 
     def aligned(elements: ir.Expr) -> bool:
-        return context.assume_multiple(elements, max(_ALIGNMENT // size, 1))
+        return context.assume_multiple(elements, _unit(buffer))
 
     name = buffer.root.name
     require(context.assume(ir.equal(unit, 1)), f"{name} is not contiguous along the tile's rows")
     require(all(map(aligned, strides)), f"the rows of {name} are not a multiple of {_ALIGNMENT} bytes apart")
-    require(aligned(tensor.corner.args[axes[0]]), f"the tile may not start at a multiple of {_ALIGNMENT} bytes")
     require(context.assume(ir.equal(address % _ALIGNMENT, 0)), f"{name} is not aligned to {_ALIGNMENT} bytes")
     if store and buffer.shape[axes[0]] is not ir.UNBOUNDED:
         require(aligned(extents[0]), f"the rows of {name} do not end at a multiple of {_ALIGNMENT} bytes")

@@ -39,21 +39,76 @@ def _operands(products: list[ir.Matmul]) -> tuple[ir.Buffer, ...]:
 
 def wait_as_written(body: ir.Block) -> ir.Block:
     """The user counts products and waits, so each plain product is waited for at once."""
-    own = [stmt for stmt in body if not isinstance(stmt, ir.Threads)]
-    issued = [stmt for stmt in ir.walk(own) if isinstance(stmt, ir.Matmul) and stmt.asynchronous]
+    landings = _Landings()
+    landings.after(body, frozenset())
 
     def visit(block: ir.Block) -> ir.Block:
         result: list[ir.Stmt] = []
         for stmt in block:
+            finished = _operands(list(landings.products.get(stmt, ())))
             if isinstance(stmt, ir.Matmul) and is_wgmma(stmt) and not stmt.asynchronous:
-                result += replace(stmt, asynchronous=True), ir.MatmulWait(0, _operands([stmt, *issued]), loc=stmt.loc)
+                result += replace(stmt, asynchronous=True), ir.MatmulWait(0, finished, loc=stmt.loc)
             elif isinstance(stmt, ir.MatmulWait):
-                result.append(replace(stmt, finished=_operands(issued)))
+                result.append(replace(stmt, finished=finished))
             else:
                 result.append(ir.map_blocks(stmt, place_waits if isinstance(stmt, ir.Threads) else visit))
         return tuple(result)
 
     return visit(body)
+
+
+_Running = frozenset[tuple[ir.Matmul, int]]
+"""The products that may be running, each with a count of the groups that may have been started since."""
+_OLD = 8
+"""It stands for every greater count too."""
+
+
+class _Landings:
+    """For each of the program's own waits, the products that may end there. Any other's registers may be free."""
+
+    def __init__(self) -> None:
+        self.products: dict[ir.Stmt, dict[ir.Matmul, None]] = {}
+        self._order: dict[ir.Matmul, int] = {}
+        self._at_jumps: _Running = frozenset()
+
+    def after(self, block: ir.Block, running: _Running) -> _Running:
+        for stmt in block:
+            running = self._after(stmt, running)
+        return running
+
+    def _after(self, stmt: ir.Stmt, running: _Running) -> _Running:
+        match stmt:
+            case ir.Matmul() if is_wgmma(stmt):
+                self._order.setdefault(stmt, len(self._order))
+                running = _aged(running) | {(stmt, 0)}
+                return running if stmt.asynchronous else self._wait(stmt, 0, running)
+            case ir.MatmulWait(pending):
+                return self._wait(stmt, pending, running)
+            case ir.Call("wgmma_commit"):
+                return _aged(running)
+            case ir.Extern():  # it may start products of its own
+                return frozenset((product, later) for product, age in running for later in range(age, _OLD + 1))
+            case ir.Break() | ir.Continue():
+                self._at_jumps |= running
+            case ir.If(_, then, otherwise):
+                return self.after(then, running) | self.after(otherwise, running)
+            case ir.Threads(body=body):
+                return running | self.after(body, running)
+            case ir.For(body=body) | ir.While(body=body):
+                outer, self._at_jumps = self._at_jumps, frozenset()
+                while not (further := self.after(body, running) | self._at_jumps) <= running:
+                    running |= further
+                self._at_jumps = outer
+        return running
+
+    def _wait(self, stmt: ir.Stmt, pending: int, running: _Running) -> _Running:
+        ended = {product for product, age in running if age >= min(pending, _OLD)}
+        self.products.setdefault(stmt, {}).update(dict.fromkeys(sorted(ended, key=self._order.__getitem__)))
+        return frozenset((product, age) for product, age in running if age < pending)
+
+
+def _aged(running: _Running) -> _Running:
+    return frozenset((product, min(age + 1, _OLD)) for product, age in running)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import index_of
+from tegula.tilelang.layout import Fragment
 from tegula.tilelang.layout.swizzle import get_swizzle_layout
 from tegula.tilelang.layout.swizzle import make_swizzled_layout as make_mma_swizzle_layout
 
@@ -147,6 +148,20 @@ class TensorCoreIntrinEmitter:
             b = B_local_buf.storage.at((j * 2 + half) * (self.local_size_b // 2))
             c = C_local_buf.storage.at((i * self.warp_cols + j) * self.local_size_out + half * 4)
             current().call("mma", c, a, b, params=params)
+
+    def make_mma_store_layout(self, local_buf: Any) -> Fragment:
+        """Where the result's elements lie, among the threads and in each one's buffer."""
+        height, width = self.warp_row_tiles, self.warp_col_tiles
+        down, across = self.block_row_warps, self.block_col_warps
+
+        def place(row: Any, column: Any) -> tuple[Any, Any]:
+            i, j = row // height, column // width
+            warp = i * across + j if self.is_m_first else i + j * down
+            square = row % height // _SIDE * self.warp_cols + column % width // _SIDE
+            slot = column // 8 % 2 * 4 + row // 8 % 2 * 2 + column % 2
+            return warp * WARP + row % 8 * 4 + column % 8 // 2, square * self.local_size_out + slot
+
+        return Fragment((down * height, across * width), place)
 
     def stmatrix(self, C_local_buf: Buffer, C_buf: Buffer, pid_m: Any = None, pid_n: Any = None) -> None:
         """Store the result: in a matrix, in a 4-D array of squares, or with `pid_m` and `pid_n` in a block's tile."""

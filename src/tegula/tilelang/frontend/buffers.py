@@ -42,8 +42,6 @@ class Buffer:
         self.remap: Callable[[Indices], Indices] | None = None
         """From the program's indices to those of the storage, where they differ."""
         self.is_named = False
-        self.is_permuted = False
-        """Whether the program asked for a layout of this shared buffer that is not row-major."""
         self._scope = scope
 
     @property

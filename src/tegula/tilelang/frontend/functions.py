@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from types import FrameType, MethodType
 from typing import Any
 
@@ -129,14 +129,32 @@ class Macro:
 
 
 @dataclass(frozen=True, eq=False)
+class Body:
+    """A function's statements, which `tvm.tirx.stmt_functor` can visit."""
+
+    program: ir.Program
+
+
 class PrimFunc:
     """A traced function: its parameters and the kernels that it launches."""
 
-    program: ir.Program
-    """With every parameter passed by the caller, except for the outputs that the function itself allocates."""
-    params: tuple[Buffer | Var, ...]
-    """Those of the program, and then its own outputs."""
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    ret_type = None
+
+    def __init__(
+        self,
+        params: Sequence[Buffer | Var],
+        body: Body,
+        ret_type: Any = None,
+        buffer_map: Any = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(body, Body) or len(params) != len({*body.program.params, *body.program.results}):
+            raise KernelError("a PrimFunc can only be made from the parameters and the body of a traced one")
+        self.program, self.body = body.program, body
+        """With every parameter passed by the caller, except for the outputs that the function itself allocates."""
+        self.params = tuple(params)
+        """Those of the program, and then its own outputs."""
+        self.attrs = attrs or {}
 
     @property
     def buffer_map(self) -> dict[Any, Buffer]:
@@ -144,7 +162,11 @@ class PrimFunc:
 
     def with_attr(self, key: str, value: Any) -> PrimFunc:
         """A copy with an attribute set."""
-        return replace(self, attrs={**self.attrs, key: value})
+        return PrimFunc(self.params, self.body, attrs={**self.attrs, key: value})
+
+    def with_body(self, new_body: Body) -> PrimFunc:
+        """A copy with a body that was made from its own."""
+        return PrimFunc(self.params, new_body, attrs=self.attrs)
 
     def script(self, **options: Any) -> str:
         """The function as Tegula's IR."""
@@ -213,7 +235,7 @@ def build(source: Source, declared: Mapping[str, Any], arguments: Mapping[str, A
     else:
         params = (*trace.params.values(), *(buffer for buffer in results if buffer in trace.allocated))
         outputs = {"tilelang_out_idx": list(range(len(trace.params) - len(params), 0))} if results else {}
-        return PrimFunc(program, params, {"global_symbol": trace.name, **outputs, **trace.attrs})
+        return PrimFunc(params, Body(program), attrs={"global_symbol": trace.name, **outputs, **trace.attrs})
     raise failure
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.ir.simplify import simplify
+from tegula.tilelang.frontend.lending import settle_lent_buffers
 from tegula.tilelang.frontend.loops import UNNAMED
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.private import with_private_fragments
@@ -41,6 +42,8 @@ def _begin(grid: Sequence[ir.Expr], threads: Sequence[int], settings: dict[str, 
 def _finish(trace: Trace, kernel: OpenKernel, statements: Sequence[ir.Stmt]) -> ir.Kernel:
     body = (*kernel.prologue, *statements)
     body = _without_unused_results(ir.replace_buffers(body, kernel.views) if kernel.views else body)
+    body = settle_lent_buffers(body, kernel)
+    _check_loose_layouts(body, kernel)
     for var, name in zip(kernel.block_ids, ("block_x", "block_y", "block_z"), strict=True):
         var.name = name if var.name in (UNNAMED, "_") else var.name
     (x, y, z), (i, j, k) = kernel.grid, kernel.block_ids
@@ -49,6 +52,16 @@ def _finish(trace: Trace, kernel: OpenKernel, statements: Sequence[ir.Stmt]) -> 
     if threads != kernel.thread_shape[0]:
         _check_flat_calls(body, trace.sources)
     return with_private_fragments(ir.Kernel(trace.name, (x, y, z), (i, j, k), threads, kernel.thread, body, **settings))
+
+
+def _check_loose_layouts(body: ir.Block, kernel: OpenKernel) -> None:
+    """A fragment's layout that digits cannot say is passed over, which only a loop that reads its thread can tell."""
+    unlaid = {fragment for fragment in kernel.loosely_laid if fragment.layout is None}
+    for loop in ir.walk(body) if unlaid else ():
+        if isinstance(loop, ir.Parallel) and kernel.thread in ir.free_vars(loop.body):
+            for fragment in unlaid & ir.effects(loop).touches:
+                message = f"this loop depends on which thread holds {fragment.name}, whose layout cannot be followed"
+                raise KernelError(message, "make its threads plain digits of the indices", loop.loc)
 
 
 def _check_flat_calls(body: ir.Block, sources: Sequence[str]) -> None:

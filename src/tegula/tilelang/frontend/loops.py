@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from math import prod
@@ -10,12 +10,14 @@ from typing import Any
 
 from tegula import ir
 from tegula.ir.simplify import linear_form, simplify
-from tegula.layout import FragmentLayout
 from tegula.tilelang.frontend.control import Loop
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.races import without_lost_updates
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import index_of, wrap
+
+Arranger = Callable[[ir.Parallel], tuple[ir.Parallel, range]]
+"""Lays a loop out as the user asks, and says which threads that leaves work for."""
 
 UNNAMED = "index"
 """The name of a loop's variable until the user's statement binds it."""
@@ -57,7 +59,9 @@ def nested(extents: Sequence[ir.Expr], **innermost: Any) -> Iterator[tuple[ir.Va
 
 
 @contextmanager
-def parallel(extents: Sequence[ir.Expr], layout: FragmentLayout | None = None) -> Iterator[tuple[ir.Var, ...]]:
+def parallel(
+    extents: Sequence[ir.Expr], arrange: Arranger | None = None, asynchronous: bool = False
+) -> Iterator[tuple[ir.Var, ...]]:
     """A parallel loop, of any extents and at any depth among other parallel loops."""
     trace = current()
     loc, outermost = trace.loc, not trace.parallel_nests
@@ -68,13 +72,25 @@ def parallel(extents: Sequence[ir.Expr], layout: FragmentLayout | None = None) -
     body = _without_continue(tuple(statements))
     if all(isinstance(size, ir.Const) for size in sizes):
         shape = tuple(size.range.low for size in sizes)
-        loop = ir.Parallel(coords, shape, body, layout, loc=loc)
+        loop = ir.Parallel(coords, shape, body, asynchronous=asynchronous, loc=loc)
         if min(shape, default=1) > 0:
-            trace.emit(*nest.before, *(_outermost(loop) if outermost else [loop]), *nest.after)
+            stmts = [loop] if not outermost else _arranged(loop, arrange) if arrange else _outermost(loop)
+            trace.emit(*nest.before, *stmts, *nest.after)
+    elif arrange:
+        raise KernelError("a loop with a loop_layout needs constant extents", loc=loc)
     elif nest.after:
         raise KernelError("a reducer can only be updated in a T.Parallel loop of constant extents", loc=loc)
     else:
         _emit_in_chunks(ir.Parallel(coords, (), body, loc=loc), sizes, outermost)
+
+
+def _arranged(loop: ir.Parallel, arrange: Arranger) -> list[ir.Stmt]:
+    """A layout is for a whole nest of loops, and one that does not start at thread zero counts from the block's."""
+    loop, threads = arrange(_flattened(loop))
+    if threads.start == 0:
+        return _outermost(loop)
+    thread = current().open_kernel("loop_layout").thread
+    return [ir.If((thread >= threads.start) & (thread < threads.stop), tuple(_outermost(loop)), loc=loop.loc)]
 
 
 def _continues(block: ir.Block) -> bool:

@@ -234,6 +234,16 @@ def _move_in_order(source: Tile, target: Tile) -> None:
                         target.at(place).assign(staged.at(coords))
 
 
+def move_by(arrange: loops.Arranger, source: Tile, target: Tile, asynchronous: bool = False) -> None:
+    """Copy between tiles of one shape, each element by the thread that a layout names."""
+    if _per_thread((source, target)) or _may_overlap(source, target):
+        move(source, target)
+        return
+    target.buffer.filled()
+    with loops.parallel(source.extents, arrange, asynchronous) as coords:
+        target.at(coords).assign(source.at(coords))
+
+
 def scratch(name: str, shape: Sequence[int], dtype: DataType, scope: ir.Scope = ir.Scope.FRAGMENT) -> Tile:
     """A new buffer for the compiler's own use."""
     storage = current().allocate(name, dtype.element, [*shape, *[dtype.lanes] * (dtype.lanes > 1)], scope)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 from tegula import ir
 from tegula.errors import Loc
+from tegula.layout import SharedLayout
 from tegula.tilelang.frontend.mistakes import KernelError, OutsideKernel
 
 _state = threading.local()
@@ -46,6 +47,12 @@ class OpenKernel:
     """Global buffers that this kernel sees through an annotation."""
     undo: list[Callable[[], None]] = field(default_factory=list)
     """Takes back the annotations that hold only within this kernel."""
+    lent: set[ir.Buffer] = field(default_factory=set)
+    """The buffers whose addresses have gone to C++."""
+    loosely_laid: set[ir.Buffer] = field(default_factory=set)
+    """Fragments whose annotated threads, or order of registers, digits cannot say."""
+    shared_layouts: dict[ir.Buffer, SharedLayout | Literal["rows", "other"]] = field(default_factory=dict)
+    """What the program asked for, which only C++ can see."""
     notes: dict[str, Any] = field(default_factory=dict)
     """State that one function of the language leaves for another."""
 

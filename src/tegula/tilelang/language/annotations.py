@@ -9,6 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.tilelang.frontend.buffers import Buffer, amend
+from tegula.tilelang.frontend.lending import swizzle_of
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.parameters import launch_vars
 from tegula.tilelang.frontend.trace import OpenKernel, current
@@ -43,8 +44,7 @@ class Advice:
 
 _HINTS = """
     annotate_l2_hit_ratio annotate_restrict_buffers annotate_producer_reg_dealloc annotate_consumer_reg_alloc
-    annotate_ws_schedule no_set_max_nreg disable_warp_group_reg_alloc warpgroup_fence_operand warpgroup_arrive
-    warpgroup_commit_batch reads writes block_attr sblock_attr
+    annotate_ws_schedule no_set_max_nreg disable_warp_group_reg_alloc reads writes block_attr sblock_attr
     WSID WSPipeline WSRole WSSchedule WSScope WSSync ws_op
 """
 HINTS = dict.fromkeys(_HINTS.split(), Advice())
@@ -64,6 +64,7 @@ def set_max_nreg(reg_count: Any, is_inc: Any) -> None:
     count = constant(reg_count, "the number of registers")
     if count % 8 or not 24 <= count <= 256:
         raise KernelError(f"the number of registers must be a multiple of 8 from 24 to 256, not {count}")
+    current().open_kernel("T.set_max_nreg").settings.setdefault("min_blocks", 1)  # or else ptxas may ignore it
     current().call("set_max_registers", params=[count, int(bool(is_inc))])
 
 
@@ -111,7 +112,7 @@ def _rearrange(kernel: OpenKernel, buffer: Buffer, layout: Layout) -> None:
 def annotate_layout(layout_map: Mapping[Any, Layout | Callable[..., Any]]) -> None:
     """Choose where elements lie: in a global tensor's memory, or in a fragment's threads.
 
-    A shared buffer's layout is a hint, since indexing hides it; the compiler picks a swizzle for how it is used.
+    Indexing hides a shared buffer's layout, so that is a hint unless the buffer's address goes to C++.
     """
     kernel = current().open_kernel("T.annotate_layout")
     for key, given in layout_map.items():
@@ -121,9 +122,12 @@ def annotate_layout(layout_map: Mapping[Any, Layout | Callable[..., Any]]) -> No
         if scope is ir.Scope.GLOBAL:
             _rearrange(kernel, buffer, layout)
         elif scope is ir.Scope.FRAGMENT and isinstance(layout, Fragment) and buffer.is_direct:
-            amend(buffer.storage, layout=layout.for_block(buffer.extents))
+            digits, exact = layout.for_buffer(buffer.storage.extents)
+            amend(buffer.storage, layout=digits)
+            kernel.loosely_laid.update([] if exact else [buffer.storage])
         elif scope is ir.Scope.SHARED:
-            buffer.is_permuted = not layout.is_row_major
+            tiling = swizzle_of(buffer.storage, layout.swizzles) if buffer.storage.origin is None else None
+            kernel.shared_layouts[buffer.storage.root] = tiling or ("rows" if layout.is_row_major else "other")
 
 
 def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:

@@ -165,7 +165,8 @@ def ptx_cp_async_barrier(barrier: Any) -> None:
 
 
 def tma_store_arrive() -> None:
-    """Nothing more to do: each store of `T.tma_copy` is a group of its own already."""
+    """Make one group of the bulk stores that this thread's C++ has started. `T.tma_copy` makes its own groups."""
+    current().call("tma_store_commit")
 
 
 def tma_store_wait(count: Any = 0, read: bool = True) -> None:

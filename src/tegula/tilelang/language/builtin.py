@@ -8,7 +8,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.tilelang.frontend import control, loops, tiles, vectors
-from tegula.tilelang.frontend.buffers import Buffer, BufferRegion, Pointer, address_of, amend, neighbours, region_of
+from tegula.tilelang.frontend.buffers import Buffer, BufferRegion, Pointer, address_of, neighbours, region_of
 from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
@@ -40,18 +40,7 @@ _C_FUNCTIONS = {
 
 
 def _argument(value: Any) -> ir.Expr:
-    if isinstance(value, Buffer | BufferRegion | Pointer):
-        place = address_of(value, "an argument")
-        if place.buffer.scope is ir.Scope.FRAGMENT:
-            hint = "copy it to a buffer from T.alloc_shared or T.alloc_local"
-            raise KernelError(f"{place.buffer.name} is a fragment, which has no address to pass", hint)
-        if place.buffer.scope is ir.Scope.SHARED:
-            if region_of(value, "an argument").buffer.is_permuted and all(index is ir.ZERO for index in place.args):
-                message = f"C++ would see {place.buffer.name} in row-major order, not in its annotated layout"
-                raise KernelError(message, "drop the annotation, and permute the indices where they are used")
-            amend(place.buffer.root, linear=True)
-        return place
-    return expr_of(value)
+    return address_of(value, "an argument") if isinstance(value, Buffer | BufferRegion | Pointer) else expr_of(value)
 
 
 def call_extern(*args: Any, dtype: Any = None) -> Any:
@@ -60,7 +49,10 @@ def call_extern(*args: Any, dtype: Any = None) -> Any:
     if name in _C_FUNCTIONS and not current().sources:
         return DataType(kind)(FUNCTIONS[_C_FUNCTIONS[name]](*operands))
     result = None if kind in ("", "void", "handle") else ir.Var("result", DataType(kind).element)
-    current().emit(ir.Extern(name, tuple(map(_argument, operands)), result))
+    arguments = tuple(map(_argument, operands))
+    if kernel := current().kernel:
+        kernel.lent.update(place.buffer.root for place in arguments if isinstance(place, ir.Address))
+    current().emit(ir.Extern(name, arguments, result))
     return None if result is None else wrap(result)
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from tegula import ir
+from tegula.targets import WARP
 from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
-from tegula.tilelang.frontend.values import describe, expr_of, truth, wrap
+from tegula.tilelang.frontend.values import constant, describe, expr_of, truth, wrap
 from tegula.tilelang.language.barrier import barrier_address
+from tegula.tilelang.layout.fragment import arranger
 
 __all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "tma_copy", "transpose"]
 
@@ -29,9 +32,14 @@ def copy(
 ) -> None:
     """Copy a tile, casting its elements. An operand written as one element is the corner of a tile like the other.
 
-    Outside a global tensor a read gives zero and a write is dropped. The compiler chooses the instructions.
+    Outside a global tensor a read gives zero and a write is dropped. The compiler chooses the instructions,
+    and the threads too unless `loop_layout` says which copies what.
     """
-    tiles.move(*tiles.paired(src, dst, "T.copy"))
+    source, target = tiles.paired(src, dst, "T.copy")
+    if arrange := arranger(loop_layout, annotations):
+        tiles.move_by(arrange, source, target)
+    else:
+        tiles.move(source, target)
 
 
 def _explicit(src: Any, dst: Any, what: str) -> tuple[ir.Region, ir.Region]:
@@ -53,7 +61,10 @@ def async_copy(
     source, target = _explicit(src, dst, "T.async_copy")
     if (source.buffer.scope, target.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
         raise KernelError("T.async_copy only copies from global to shared memory", "use T.copy")
-    current().emit(ir.Copy(source, target, "async"))
+    if arrange := arranger(loop_layout, annotations):
+        tiles.move_by(arrange, *tiles.paired(src, dst, "T.async_copy"), asynchronous=True)
+    else:
+        current().emit(ir.Copy(source, target, "async"))
     current().call("cp_async_commit")
 
 
@@ -82,6 +93,7 @@ def tma_copy(
 
     A load adds its bytes to what `barrier` awaits, but does not arrive. `T.tma_store_wait` waits for a store.
     The blocks of `cluster_mask` all get the tile that the first of them names, each by a load of its own.
+    With `leader_scope_threads`, each run of so many threads makes a copy of its own.
     """
     source, target = _explicit(src, dst, "T.tma_copy")
     if cluster_mask is not None:
@@ -90,13 +102,26 @@ def tma_copy(
         )
     scopes = source.buffer.scope, target.buffer.scope
     if scopes == (ir.Scope.SHARED, ir.Scope.GLOBAL):
-        current().emit(ir.Copy(source, target, "bulk"))
+        bulk = ir.Copy(source, target, "bulk")
     elif scopes != (ir.Scope.GLOBAL, ir.Scope.SHARED):
         raise KernelError("T.tma_copy only copies between global and shared memory", "use T.copy")
     elif barrier is None:
         raise KernelError("a load by T.tma_copy requires a barrier", "pass barrier=, from T.alloc_barrier")
     else:
-        current().emit(ir.Copy(source, target, "bulk", barrier_address(barrier)))
+        bulk = ir.Copy(source, target, "bulk", barrier_address(barrier))
+    for condition in _leaders_scopes((annotations or {}).get("leader_scope_threads", leader_scope_threads)):
+        with current().when(condition):
+            current().emit(replace(bulk))
+
+
+def _leaders_scopes(size: Any) -> list[ir.Expr]:
+    """Whether a thread is in each run of threads that makes a copy of its own."""
+    kernel = current().open_kernel("T.tma_copy")
+    if size is None or (size := constant(size, "leader_scope_threads")) >= prod(kernel.thread_shape):
+        return [ir.TRUE]
+    if size <= 0 or size % WARP:
+        raise KernelError(f"leader_scope_threads must be a positive multiple of {WARP}, not {size}")
+    return [ir.equal(kernel.thread // size, run) for run in range(-(-prod(kernel.thread_shape) // size))]
 
 
 def transpose(src: Any, dst: Any, annotations: Any = None) -> None:

@@ -7,11 +7,16 @@ from typing import Any, Literal
 
 from tegula import ir
 from tegula.tilelang.frontend import tiles
+from tegula.tilelang.frontend.buffers import region_of
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, truth
+from tegula.tilelang.language.builtin import call_extern
 
-__all__ = ["GemmWarpPolicy", "gemm", "gemm_sp", "gemm_v1", "gemm_v2", "wait_wgmma", "warpgroup_wait", "wgmma_gemm"]
+__all__ = [
+    "GemmWarpPolicy", "gemm", "gemm_sp", "gemm_v1", "gemm_v2", "wait_wgmma", "warpgroup_arrive",
+    "warpgroup_commit_batch", "warpgroup_fence_operand", "warpgroup_wait", "wgmma_gemm",
+]  # fmt: skip
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -160,3 +165,22 @@ def wait_wgmma(id: Any = 0) -> None:
 
 
 warpgroup_wait = wait_wgmma
+
+
+def warpgroup_arrive() -> None:
+    """Order the accesses to registers so far before the products that C++ starts next."""
+    current().call("wgmma_fence")
+
+
+def warpgroup_commit_batch() -> None:
+    """Make one group, for `wait_wgmma` to count, of the products that C++ has started. It counts even if empty."""
+    current().call("wgmma_commit")
+
+
+def warpgroup_fence_operand(buffer_or_ptr: Any, offset: Any = 0, num_regs: Any = None, dtype: Any = None) -> None:
+    """Keep the use of an accumulator that C++ multiplies into on its own side of a wait. Others need no such fence."""
+    kernel, buffer = current().open_kernel("T.warpgroup_fence_operand"), region_of(buffer_or_ptr, "the operand").buffer
+    storage = buffer.storage
+    if storage.root in kernel.lent and (storage.layout or storage.scope is ir.Scope.LOCAL):
+        count = storage.layout.register_count if storage.layout else storage.size
+        call_extern("void", "tl::warpgroup_fence_operand", buffer, storage.dtype.bytes_for(count) // 4)

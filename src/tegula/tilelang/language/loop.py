@@ -16,7 +16,7 @@ from tegula.tilelang.frontend.loops import serial
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, index_of, truth, wrap
-from tegula.tilelang.layout import Fragment
+from tegula.tilelang.layout.fragment import arranger
 
 __all__ = [
     "Else", "If", "Parallel", "Persistent", "Pipelined", "Serial", "Then", "Unroll", "Vectorized", "While", "grid",
@@ -39,8 +39,7 @@ def Parallel(
 ) -> Loop:
     """A loop over a shape whose trips are independent, and are shared among the block's threads."""
     sizes = [simplify(index_of(extent)) for extent in extents]
-    layout = loop_layout.for_block(sizes) if isinstance(loop_layout, Fragment) else None
-    return Loop(_indices(loops.parallel(sizes, layout)))
+    return Loop(_indices(loops.parallel(sizes, arranger(loop_layout, annotations))))
 
 
 def Pipelined(

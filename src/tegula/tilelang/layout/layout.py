@@ -21,6 +21,9 @@ def as_indices(value: Any) -> tuple[ir.Expr, ...]:
 class Layout:
     """The element at `indices` of a buffer of `shape` lies at `forward_fn(*indices)` of a row-major array."""
 
+    swizzles: tuple[int, ...] = ()
+    """For a ready-made layout: on a shared buffer it is the first of the hardware's swizzles, in bytes, that suits."""
+
     def __init__(self, shape: Sequence[Any], forward_fn: Callable[..., Any]) -> None:
         self.extents = sizes_of(shape)
         self.vars = tuple(ir.index_var(f"i{axis}", extent) for axis, extent in enumerate(self.extents))

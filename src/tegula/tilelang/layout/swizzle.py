@@ -7,6 +7,7 @@ from typing import Any
 
 from tegula.tilelang.frontend.buffers import flatten, region_of
 from tegula.tilelang.frontend.dtypes import DataType
+from tegula.tilelang.frontend.lending import SWIZZLES
 from tegula.tilelang.layout.layout import Layout, as_indices
 
 __all__ = [
@@ -34,9 +35,11 @@ def _swizzled(span: int | None) -> Callable[..., Layout]:
         whole = region_of(buffer, "the operand").buffer
         if len(whole.shape) < 2:
             return make_linear_layout(whole)
-        return Layout(
+        layout = Layout(
             whole.shape, lambda *i: (*i[:-2], *get_swizzle_layout(i[-2], i[-1], whole.shape[-1], whole.dtype, span))
         )
+        layout.swizzles = (span,) if span else SWIZZLES
+        return layout
 
     make.__doc__ = f"A swizzle of {f'{span} bytes' if span else 'the widest span that divides the rows'}."
     return make

@@ -9,7 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.tilelang.frontend.buffers import Buffer
-from tegula.tilelang.frontend.functions import PrimFunc
+from tegula.tilelang.frontend.functions import Body, PrimFunc
 
 
 def apply_simplify(stmt: PrimFunc, inline_let: bool = False) -> PrimFunc:
@@ -20,7 +20,7 @@ def apply_simplify(stmt: PrimFunc, inline_let: bool = False) -> PrimFunc:
     unused = [tensor for tensor in tensors if tensor.base not in used]
     kept = tuple(param for param in program.params if param not in unused)
     params = tuple(param for param in stmt.params if not (isinstance(param, Buffer) and param.storage in unused))
-    return replace(stmt, program=replace(program, params=kept), params=params)
+    return PrimFunc(params, Body(replace(program, params=kept)), attrs=stmt.attrs)
 
 
 def simplify_prim_func(func: Callable[..., PrimFunc]) -> Callable[..., PrimFunc]:

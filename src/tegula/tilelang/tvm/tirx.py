@@ -1,4 +1,4 @@
-"""TVM's expressions, as the values of the language. Its statements and their visitors are refused by name."""
+"""TVM's expressions, as the values of the language. Its statements, but for calls, are refused by name."""
 
 from typing import Any
 
@@ -11,10 +11,12 @@ from tegula.tilelang.frontend.values import FloatImm, IntImm, PrimExpr, Var, exp
 from tegula.tilelang.language.builtin import call_extern, call_pure_extern
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS
 from tegula.tilelang.language.rounding import Cast, cast
+from tegula.tilelang.tvm import stmt_functor
+from tegula.tilelang.tvm.stmt_functor import Call, Evaluate, StringImm
 
 __all__ = [
-    "Buffer", "BufferLoad", "BufferRegion", "Cast", "FloatImm", "IntImm", "PrimExpr", "PrimFunc", "SizeVar", "Var",
-    "call_extern", "call_pure_extern", "cast", "const", "convert",
+    "Buffer", "BufferLoad", "BufferRegion", "Call", "Cast", "Evaluate", "FloatImm", "IntImm", "PrimExpr", "PrimFunc",
+    "SizeVar", "StringImm", "Var", "call_extern", "call_pure_extern", "cast", "const", "convert", "stmt_functor",
 ]  # fmt: skip
 
 SizeVar = size_symbol
@@ -34,6 +36,6 @@ __path__: list[str] = []
 def __getattr__(name: str) -> Any:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
-    if name in ("stmt_functor", "decl_buffer", "call_intrin", "analysis", "transform"):
+    if name in ("decl_buffer", "call_intrin", "analysis", "transform"):
         return refusals.Refused(f"tvm.tirx.{name}", *refusals.INTERNAL)
     return refusals.internal("tvm.tirx", name)

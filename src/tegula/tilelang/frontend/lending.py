@@ -1,0 +1,73 @@
+"""Buffers whose addresses go to C++, which takes their elements to lie where TileLang would put them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tegula import ir
+from tegula.layout import SharedLayout
+from tegula.tilelang.frontend.buffers import amend
+from tegula.tilelang.frontend.mistakes import KernelError
+from tegula.tilelang.frontend.trace import OpenKernel
+
+SWIZZLES = (128, 64, 32)
+
+
+def swizzle_of(storage: ir.Buffer, spans: tuple[int, ...] = SWIZZLES) -> SharedLayout | None:
+    """The first of some swizzles that suits a buffer's shape."""
+    if len(storage.shape) < 2 or storage.extents[-2] % 8 or storage.dtype.bits > 32:
+        return None
+    layouts = (SharedLayout(span, storage.dtype.bits) for span in spans)
+    return next((layout for layout in layouts if storage.extents[-1] % layout.panel_width == 0), None)
+
+
+def _addresses(call: ir.Stmt, scope: ir.Scope) -> Iterator[ir.Address]:
+    args = call.args if isinstance(call, ir.Extern) else ()
+    return (arg for arg in args if isinstance(arg, ir.Address) and arg.buffer.scope is scope)
+
+
+def settle_lent_buffers(body: ir.Block, kernel: OpenKernel) -> ir.Block:
+    """Fix the layout of each shared buffer that C++ sees, and make tile ops of the calls that see fragments."""
+    stmts = list(ir.walk(body))
+    operands = {side.buffer for stmt in stmts if isinstance(stmt, ir.Matmul) for side in (stmt.a, stmt.b)}
+    for call in stmts:
+        for place in _addresses(call, ir.Scope.SHARED):
+            _settle_shared(place, kernel, place.buffer in operands, call)
+    tiles = ir.effects(*(stmt for stmt in stmts if isinstance(stmt, ir.TileOp))).touches
+    lent = {place.buffer: call for call in stmts for place in _addresses(call, ir.Scope.FRAGMENT)}
+    for fragment, call in lent.items():
+        if fragment in kernel.loosely_laid:
+            message = f"the annotated layout of {fragment.name} cannot be followed exactly, so C++ cannot be given it"
+            raise KernelError(message, "make its threads and registers plain digits of the indices", call.loc)
+    # TileLang gives every thread a whole copy of a fragment that no tile op uses.
+    own = {b: replace(b, scope=ir.Scope.LOCAL) for b in lent if b not in tiles and b.layout is None}
+    return ir.transform(ir.replace_buffers(body, own), _as_tile_op) if lent else body
+
+
+def _settle_shared(place: ir.Address, kernel: OpenKernel, is_operand: bool, call: ir.Stmt) -> None:
+    root = place.buffer.root
+    if root not in kernel.shared_layouts:
+        tiling = swizzle_of(root) if is_operand and not root.linear else None
+    elif isinstance(given := kernel.shared_layouts[root], SharedLayout) and not root.linear:
+        tiling = given
+    elif given != "rows" and all(index is ir.ZERO for index in place.args[-2:]):
+        message = f"C++ would see {root.name} in row-major order, not in its annotated layout"
+        raise KernelError(message, "drop the annotation, and permute the indices where they are used", call.loc)
+    else:
+        tiling = None
+    amend(root, tiling=tiling, linear=tiling is None)
+
+
+def _as_tile_op(stmt: ir.Stmt) -> ir.Stmt:
+    if isinstance(stmt, ir.Parallel) and (inner := next(filter(_is_tile_call, ir.walk(stmt.body)), None)):
+        message = "a fragment's address cannot be passed to C++ inside T.Parallel"
+        raise KernelError(message, "pass the element by value, or call outside the loop", inner.loc)
+    fragments = tuple(dict.fromkeys(place.buffer for place in _addresses(stmt, ir.Scope.FRAGMENT)))
+    if isinstance(stmt, ir.Extern) and fragments:
+        return ir.TileExtern(stmt.name, stmt.args, stmt.result, fragments, loc=stmt.loc)
+    return stmt
+
+
+def _is_tile_call(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.TileExtern)
