@@ -52,6 +52,21 @@ def test_a_tree_under_a_guard_with_an_atomics_result(device):
     assert out.tolist() == [2016] * 64
 
 
+def test_an_exchange_under_a_guard_in_a_loop_of_a_length_from_memory(device):
+    @tilelang.jit
+    def kernel(counts: T.Tensor((64,), T.int32), out: T.Tensor((64,), T.int32)):
+        with T.Kernel(1, threads=64):
+            s, t = T.alloc_shared((64,), T.int32), T.get_thread_binding()
+            if t < 60:
+                for k in T.serial(counts[t]):
+                    s[t] = t + k
+                    out[t] += s[t ^ 1]
+
+    counts = torch.arange(64, dtype=torch.int32, device=device) // 16
+    kernel(counts, out := torch.zeros_like(counts))
+    assert out.tolist() == [sum((t ^ 1) + k for k in range(t // 16 * (t < 60))) for t in range(64)]
+
+
 def test_an_exchange_in_a_loop_of_each_threads_own_length(device):
     @tilelang.jit
     def kernel(x: T.Tensor((200,), T.int32), out: T.Tensor((200,), T.int32)):

@@ -76,8 +76,10 @@ class _Walk:
     """Flags of the innermost loop, which `Continue` and `Break` clear."""
 
     def block(self, block: ir.Block) -> None:
-        for stmt in with_new_bindings(block):
-            self.statement(stmt)
+        with self.b.block() as walked:
+            for stmt in block:
+                self.statement(stmt)
+        self.b.emit(*with_new_bindings(tuple(walked)))  # afterwards, since the analyses know the variables as written
 
     def statement(self, stmt: ir.Stmt) -> None:
         b = self.b
