@@ -1,6 +1,22 @@
 """Tegula: a tile-kernel compiler for programs written in TileLang's or Triton's language."""
 
-from tegula.errors import ArgumentError, CompileError, KernelFault, LaunchError, TegulaError, ToolchainError
+from tegula.errors import (
+    ArgumentError,
+    CompileError,
+    KernelFault,
+    LaunchError,
+    RetraceWarning,
+    TegulaError,
+    ToolchainError,
+)
 
 __version__ = "0.1.0"
-__all__ = ["ArgumentError", "CompileError", "KernelFault", "LaunchError", "TegulaError", "ToolchainError"]
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "KernelFault",
+    "LaunchError",
+    "RetraceWarning",
+    "TegulaError",
+    "ToolchainError",
+]

@@ -84,5 +84,9 @@ class ToolchainError(TegulaError, RuntimeError):
     """A compiler, library or driver that Tegula needs is missing or unusable."""
 
 
+class RetraceWarning(UserWarning):
+    """A kernel reads something that cannot be watched, so each call traces it again."""
+
+
 class InternalError(TegulaError):
     """A fault in Tegula itself, not in the user's kernel."""

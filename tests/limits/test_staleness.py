@@ -1,13 +1,19 @@
 """Whatever a kernel takes from the Python around it, the launch after a change sees the change."""
 
-import dataclasses
+import gc
 import importlib
 import sys
+import textwrap
+import weakref
 
 import numpy as np
 import pytest
 
-from tegula.runtime.freshness import Watch
+from tegula import CompileError, RetraceWarning, ir
+from tegula.runtime import use_target
+from tegula.runtime.watching import watched_by
+
+pytestmark = pytest.mark.filterwarnings("error::tegula.RetraceWarning")
 
 HEADS = {
     "triton": """import tegula.triton as triton, tegula.triton.language as tl
@@ -26,7 +32,25 @@ def launch(out):
     with T.Kernel(1):
         out[0] = {value}
 """,
+    "tilelang's factory": """import tegula.tilelang as tilelang, tegula.tilelang.language as T
+helper = lambda function: function
+@tilelang.jit
+def make():
+    value = {value}
+    @T.prim_func
+    def kernel(out: T.Tensor((1,), T.int32)):
+        with T.Kernel(1):
+            out[0] = value
+    return kernel
+def launch(out):
+    make()(out)
+""",
 }
+PRELUDE = """
+import array, collections, contextlib, contextvars, copy, dataclasses, enum, functools, json, math, operator, os
+import pathlib, random, threading, types
+import numpy, torch
+"""
 HELPERS = "@helper\ndef one():\n    return 1\n@helper\ndef two():\n    return 2\n"
 CHANGES = {
     "a global": ("A = 1", "A", "global A; A = 2"),
@@ -63,44 +87,191 @@ CHANGES = {
     "a constructor's global": ("N = 1\nclass A:\n    def __init__(self): self.size = N", "A().size", "global N; N = 2"),
 }  # fmt: skip
 
+# What a plain function does, which starts as 1 and is 2 after the statement.
+READS = {
+    "an environment variable": ("os.environ['TEGULA_TEST'] = '1'", "return int(os.environ['TEGULA_TEST'])",
+                                "os.environ['TEGULA_TEST'] = '2'"),
+    "a missing variable": ("", "return int(os.getenv('TEGULA_TEST', 1))", "os.environ['TEGULA_TEST'] = '2'"),
+    "a mapping's get": ("", "return int(os.environ.get('TEGULA_TEST', 1))", "os.environ['TEGULA_TEST'] = '2'"),
+    "a file": ("P = pathlib.Path(__file__ + '.txt'); P.write_text('1')", "return int(P.read_text())",
+               "P.write_text('2')"),
+    "an open file": ("P = __file__ + '.json'; pathlib.Path(P).write_text('[1]')",
+                     "with open(P) as file:\n    return json.load(file)[0]", "pathlib.Path(P).write_text('[2]')"),
+    "a file that appears": ("P = pathlib.Path(__file__).parent", "return 1 + (P / 'flag').exists()",
+                            "(P / 'flag').touch()"),
+    "a large array": ("A = numpy.ones((999, 999), 'int32')", "return int(A[7][9])", "A[7, 9] = 2"),
+    "a large list": ("A = [1] * 100_000", "table = A\nreturn table[5] + len(table) - 100_000", "A[5] = 2"),
+    "a large dict": ("A = dict.fromkeys(range(100_000), 1)", "return A.get(5) + (-1 in A)", "A[-1] = 0"),
+    "an array's sum": ("A = numpy.zeros(2000, 'int32')", "return 1 + int(A.sum())", "A[1999] = 1"),
+    "a tensor": ("A = torch.ones(3)", "return int(A[1])", "A.data[1] = 2"),
+    "a tensor's items": ("A = torch.ones(3)", "return int(A.tolist()[1])", "A.numpy()[1] = 2"),
+    "a large tensor's size": ("A = torch.ones(1, 1 << 20)", "return A.size(0)", "A.resize_(2, 1)"),
+    "a library's flag": ("F = torch.backends.cudnn; F.benchmark = False", "return 1 + F.benchmark",
+                         "F.benchmark = True"),
+    "a submodule": ("A = torch.nn.Sequential(torch.nn.Linear(1, 1))", "return A[0].in_features",
+                    "A[0] = torch.nn.Linear(2, 1)"),
+    "a deque": ("A = collections.deque([1])", "return max(A)", "A.append(2)"),
+    "a chain of maps": ("B = dict(n=1); A = collections.ChainMap({}, B)", "return A['n']", "B['n'] = 2"),
+    "a byte array": ("A = bytearray([1])", "return sum(A)", "A[0] = 2"),
+    "a C array": ("A = array.array('i', [1])", "return A.tolist()[0]", "A[0] = 2"),
+    "a context variable": ("A = contextvars.ContextVar('a', default=1)", "return A.get()", "A.set(2)"),
+    "a thread's variable": ("A = threading.local(); A.n = 1", "return A.n", "A.n = 2"),
+    "a function's attribute": ("def A(): pass\nA.n = 1", "return A.n", "A.n = 2"),
+    "a function's code": ("def A(): return 1\ndef B(): return 2", "return A()", "A.__code__ = B.__code__"),
+    "a library's function": ("A = numpy.floor", "return int(A(1.5))", "global A; A = numpy.ceil"),
+    "the second lambda on a line": ("A = [1]; F = [lambda: 5, lambda: A[0]]", "return F[1]()", "A[0] = 2"),
+    "a dataclass's ==": ("@dataclasses.dataclass\nclass C: n: int\nA = C(1)", "return 1 + (A != C(1))", "A.n = 2"),
+    "a repr": ("A = types.SimpleNamespace(n=1)", "return int(f'{A}'[-2])", "A.n = 2"),
+    "a dataclass's factory": ("N = 1\n@dataclasses.dataclass\nclass C:\n"
+                              "    n: int = dataclasses.field(default_factory=lambda: N)", "return C().n",
+                              "global N; N = 2"),
+    "a copy": ("A = dict(n=[1])", "return copy.deepcopy(A)['n'][0]", "A['n'][0] = 2"),
+    "vars": ("class C: pass\nA = C(); A.n = 1", "return vars(A)['n']", "A.n = 2"),
+    "globals": ("A = 1", "return globals()['A']", "global A; A = 2"),
+    "an attribute that appears": ("class A: pass", "return getattr(A, 'n', 1)", "A.n = 2"),
+    "a getter": ("A = types.SimpleNamespace(n=1)", "return operator.attrgetter('n')(A)", "A.n = 2"),
+    "a private name": ("class C:\n    __n = 1\n    def get(self): return self.__n", "return C().get()", "C._C__n = 2"),
+    "super": ("N = 1\nclass B:\n    n = property(lambda self: N)\nclass C(B):\n    def f(self): return super().n",
+              "return C().f()", "global N; N = 2"),
+    "a class method": ("class C:\n    n = 1\n    @classmethod\n    def f(cls): return cls.n", "return C().f()",
+                       "C.n = 2"),
+    "__getattr__": ("D = dict(n=1)\nclass C:\n    def __getattr__(self, name): return D[name]\nA = C()", "return A.n",
+                    "D['n'] = 2"),
+    "an operator": ("N = 0\nclass C:\n    def __radd__(self, other): return other + N", "return 1 + C()",
+                    "global N; N = 1"),
+    "a sort's key": ("W = {1: 0, 2: 1}\ndef key(n): return W[n]", "return sorted([1, 2], key=key)[0]", "W[1] = 5"),
+    "a generator's rows": ("A = [[1], [0]]", "return max(row for row in A)[0]", "A[1][0] = 2"),
+    "nested unpacking": ("A = [[0, [1]]]", "for _, (n,) in A:\n    return n", "A[0][1][0] = 2"),
+    "a truth": ("A = []", "return 2 if A else 1", "A.append(0)"),
+    "an identity": ("A, B = object(), object()", "return 1 + (A is B)", "global A; A = B"),
+    "a pattern": ("class K: n = 5", "match 4:\n    case K.n:\n        return 2\nreturn 1", "K.n = 4"),
+    "an import": ("json.tegula_test = 1", "from json import tegula_test\nreturn tegula_test", "json.tegula_test = 2"),
+    "a missing key": ("A = {}", "try:\n    return A['n']\nexcept KeyError:\n    return 1", "A['n'] = 2"),
+    "a context manager": ("N = 1\n@contextlib.contextmanager\ndef A(): yield N", "with A() as n:\n    return n",
+                          "global N; N = 2"),
+    "a cache that is cleared": ("N = 1\nA = functools.cache(lambda: N)", "return A()",
+                                "global N; N = 2; A.cache_clear()"),
+    "an enum": ("E = enum.Enum('E', 'X Y'); A = E.X", "return A.value", "global A; A = E.Y"),
+    "a negative zero": ("A = 0.0", "return 1 + (math.copysign(1, A) < 0)", "global A; A = -0.0"),
+    "a closure's variable": ("def pair():\n    n = 1\n    def put(v):\n        nonlocal n\n        n = v\n"
+                             "    return (lambda: n), put\nA, put = pair()", "return A()", "put(2)"),
+}  # fmt: skip
+CHANGES |= {name: (f"{before}\ndef read():\n{textwrap.indent(body, '    ')}", "read()", statement)
+            for name, (before, body, statement) in READS.items()}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _undo_what_the_cases_change(monkeypatch):
+    monkeypatch.setenv("TEGULA_TEST", "")
+    monkeypatch.delenv("TEGULA_TEST")
+    monkeypatch.setattr("torch.backends.cudnn.benchmark", False)
+    monkeypatch.setattr("json.tegula_test", None, raising=False)
+
+
+@pytest.fixture
+def module(load):
+    """The globals of a file whose kernel writes `value`."""
+    return lambda language, definitions, value: load(f"{PRELUDE}{HEADS[language].format(value=value)}{definitions}\n")
+
+
+def program(launch):
+    """What a launch would run. Leaving the C compiler out makes these many cases quick."""
+    launches = []
+    with watched_by(launches.append):
+        launch(np.zeros(1, np.int32))
+    return launches[0].program
+
 
 def result(launch):
-    launch(out := np.zeros(1, np.int32))
-    return out[0]
+    [store] = [stmt for stmt in ir.walk(program(launch).kernels[0].body) if isinstance(stmt, ir.Store)]
+    return store.value.value
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("language", HEADS)
-def test_a_change_in_the_process(load, language, change):
+def test_a_change_in_the_process(module, language, change):
     definitions, value, statement = CHANGES[change]
-    module = load(f"{HEADS[language].format(value=value)}{definitions}\ndef change():\n    {statement}\n")
-    assert result(module["launch"]) == 1
-    module["change"]()
-    assert result(module["launch"]) == 2
+    names = module(language, f"{definitions}\ndef change():\n    {statement}", value)
+    assert program(names["launch"]) is program(names["launch"])
+    assert result(names["launch"]) == 1
+    names["change"]()
+    assert result(names["launch"]) == 2
 
 
-def test_an_assertion_in_a_test_file_does_not_lead_into_pytest():
-    def factory(size):
-        assert size % 256 == 0
+UNREAD = {
+    "another field": ("@dataclasses.dataclass\nclass C:\n    n: int = 1\n    steps: int = 0\nA = C()", "A.n",
+                      "A.steps += 1"),
+    "another item": ("A = [1] * 100_000", "A[5]", "A[6] = 2"),
+    "an equal object": ("A = dict(n=1)", "A['n']", "global A; A = dict(n=1, m=2)"),
+    "a branch not taken": ("A = 1\ndef read(): return 1 if True else A", "read()", "global A; A = 2"),
+    "counters": ("N, SEEN, D = 0, [], dict(n=0)\ndef read():\n    global N\n    N += 1\n    SEEN.append([])\n"
+                 "    D['n'] += 1\n    print(1)\n    return 1", "read()", "read()"),
+}  # fmt: skip
 
-    assert len(Watch(factory)._entries) < 10
+
+@pytest.mark.parametrize("change", UNREAD)
+@pytest.mark.parametrize("language", HEADS)
+def test_what_was_not_read_may_change(module, language, change):
+    definitions, value, statement = UNREAD[change]
+    names = module(language, f"{definitions}\ndef change():\n    {statement}", value)
+    first = program(names["launch"])
+    names["change"]()
+    assert program(names["launch"]) is first
 
 
-def test_a_field_that_the_kernel_cannot_read_may_change():
-    @dataclasses.dataclass
-    class Settings:
-        size: int = 1
-        steps: int = 0
+@pytest.mark.parametrize("language", HEADS)
+def test_a_trace_that_fills_its_own_cache_settles(module, language):
+    definitions = "CACHE = {}\ndef read():\n    if 0 not in CACHE:\n        CACHE[0] = [1]\n    return CACHE[0][0]"
+    names = module(language, definitions, "read()")
+    assert result(names["launch"]) == 1
+    assert program(names["launch"]) is program(names["launch"])
+    names["CACHE"][0][0] = 2
+    assert result(names["launch"]) == 2
 
-        def __call__(self):
-            self.steps += 1
 
-    settings = Settings()
-    watch = Watch(lambda: settings.size)
-    settings()
-    assert watch.is_fresh()
-    settings.size = 2
-    assert not watch.is_fresh()
+@pytest.mark.parametrize(
+    "definitions",
+    [
+        "A = iter(range(9))\ndef read(): return next(A)",
+        "import queue\nA = queue.Queue(); [*map(A.put, range(9))]\ndef read(): return A.get()",
+        "N = 0\nexec('def read():\\n    global N\\n    N += 1\\n    return N')",
+    ],
+    ids=["an iterator", "a library", "no source"],
+)
+@pytest.mark.parametrize("language", HEADS)
+def test_what_cannot_be_watched_is_traced_at_each_call(module, language, definitions):
+    launch = module(language, definitions, "read()")["launch"]
+    with pytest.warns(RetraceWarning, match="each call traces the kernel again"):
+        first, second = result(launch), result(launch)
+    assert first < second
+
+
+@pytest.mark.parametrize("language", HEADS)
+def test_too_much_to_watch_is_refused_and_a_tuple_is_not(module, language):
+    definitions = "A = [1] * 100_000\ndef read():\n    return max(A)"
+    with pytest.raises(CompileError, match=r"more than 8,192 values that may change.*\n +return max\(A\)"):
+        result(module(language, definitions, "read()")["launch"])
+    assert result(module(language, definitions.replace("[1]", "(1,)"), "read()")["launch"]) == 1
+
+
+@pytest.mark.parametrize("language", HEADS)
+def test_a_watch_keeps_nothing_alive_and_leaves_functions_as_they_were(module, language):
+    names = module(language, "A = dict(t=torch.ones(1))\ndef read(): return int(A['t'][0])", "read()")
+    code, tensor = names["read"].__code__, weakref.ref(names["A"]["t"])
+    assert result(names["launch"]) == 1
+    names["A"].clear()
+    gc.collect()
+    assert tensor() is None
+    assert names["read"].__code__ is code
+
+
+@pytest.mark.parametrize("language", HEADS)
+def test_the_target_that_a_kernel_asks_for(module, language):
+    names = module(language, "from tegula.triton.language.target_info import is_cuda", "1 + is_cuda()")
+    with use_target("cpu"):
+        assert result(names["launch"]) == 1
+    with use_target("emulator"):
+        assert result(names["launch"]) == 2
 
 
 @pytest.mark.parametrize("language", HEADS)

@@ -104,7 +104,7 @@ def test_a_name_that_seems_to_be_carried_round_a_loop_draws_a_warning():
 
 
 def test_a_function_without_source_says_so():
-    with pytest.raises(tegula.CompileError, match="source of kernel is not available"):
+    with pytest.raises(tegula.CompileError, match="source of kernel cannot be found"):
         exec("@T.prim_func\ndef kernel(): pass", {"T": T})
 
 

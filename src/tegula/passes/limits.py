@@ -11,6 +11,8 @@ MOST_NESTING = 80
 """Branches and loops inside each other. Each `elif` is inside the one before."""
 MOST_UNROLLED_TRIPS = 1 << 16
 """Of a nest of loops that are marked to be unrolled."""
+MOST_STAGES = 256
+"""Of a pipelined loop. Fewer are tried in turn until they fit."""
 MOST_POINTS = (1 << 31) - 1
 """Of a parallel loop."""
 MOST_BYTES = {ir.Scope.LOCAL: 512 << 10, ir.Scope.FRAGMENT: 8 << 20, ir.Scope.SHARED: 64 << 20}
@@ -27,9 +29,16 @@ def check_limits(kernel: ir.Kernel) -> ir.Kernel:
     return kernel
 
 
+def check_stages(stages: int, loc: Loc) -> None:
+    if stages > MOST_STAGES:
+        raise _too_much("num_stages asks for", stages, "stages", MOST_STAGES, loc, "2 to 5 are usual")
+
+
 def _check_block(block: ir.Block, depth: int, unrolled: int) -> None:
     for stmt in block:
         copies = unrolled
+        if isinstance(stmt, ir.For):
+            check_stages(stmt.stages, stmt.loc)
         match stmt:
             case ir.Parallel(_, shape) if (points := prod(shape)) > MOST_POINTS:
                 raise _too_much("this parallel loop has", points, "points", MOST_POINTS, stmt.loc, "use more blocks")

@@ -29,7 +29,7 @@ Run = Callable[..., Any]
 _GPU_GRID = ((1 << 31) - 1, 65535, 65535)
 _CPU_GRID = ((1 << 31) - 1,) * 3
 _WORTH_MEMOIZING = 8
-_RAW_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+RAW_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 """`os.environ.get` would add a tenth to the cost of a launch."""
 
 
@@ -124,7 +124,7 @@ def _prologue(script: Script, program: ir.Program, form: Form, other_form: Run |
 
 def _form_checks(script: Script, program: ir.Program, form: Form) -> list[str]:
     named = None if form.environment is None else os.fsencode(form.environment)
-    checks = [f"{script.constant('environment', _RAW_ENVIRONMENT.get)}({os.fsencode(VARIABLE)!r}) == {named!r}"]
+    checks = [f"{script.constant('environment', RAW_ENVIRONMENT.get)}({os.fsencode(VARIABLE)!r}) == {named!r}"]
     checks.append(f"not ({script.constant('threads', tracing.THREADS)} and {script.constant('is', tracing.active)}())")
     buffers = [place for place, param in enumerate(program.params) if isinstance(param, ir.Buffer)]
     checks += [f"a{place} is None" for place in buffers if form.dtypes[place] is None]

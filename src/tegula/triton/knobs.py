@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from tegula.frontend import observe
 from tegula.triton.errors import TritonError
 
 _T = TypeVar("_T")
@@ -20,7 +21,7 @@ class _Knob(Generic[_T]):
     default: str = ""
 
     def __get__(self, group: object, owner: object = None) -> _T:
-        return self.parse(os.environ.get(self.variable, self.default))
+        return self.parse(observe.current.get().environment(self.variable, self.default))
 
     def __set__(self, group: object, value: Any) -> None:
         if value is None:

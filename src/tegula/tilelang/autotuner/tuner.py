@@ -12,9 +12,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from tegula import ir
+from tegula.frontend.values import Memo, freeze
 from tegula.runtime import Launcher, locate
 from tegula.runtime.arrays import is_torch
-from tegula.runtime.freshness import Watch, freeze
 from tegula.tilelang.autotuner.param import AutotuneResult, ProfileArgs
 from tegula.tilelang.backend.target import tegula_target
 from tegula.tilelang.jit.decorator import ABSENT, JITImpl
@@ -58,7 +58,11 @@ def _listed(configs: Any) -> list[Config]:
 def _with_pass_configs(kernel_for: Callable[..., JITKernel], options: Mapping[str, Any], config: Config) -> JITKernel:
     kernel = kernel_for(**{name: value for name, value in config.items() if name != _PASS_CONFIGS})
     merged = {**(options.get(_PASS_CONFIGS) or {}), **config.get(_PASS_CONFIGS, {})}
-    return JITKernel(kernel.prim_func, **{**options, _PASS_CONFIGS: merged}) if _PASS_CONFIGS in config else kernel
+    if _PASS_CONFIGS not in config:
+        return kernel
+    configured = JITKernel(kernel.prim_func, **{**options, _PASS_CONFIGS: merged})
+    configured.is_fresh = kernel.is_fresh
+    return configured
 
 
 def _described(value: Any) -> Any:
@@ -190,7 +194,7 @@ class AutoTuneImpl:
     def __init__(self, jit_impl: JITImpl, configs: Any, profile: ProfileArgs, unspecialized: Sequence[str]) -> None:
         functools.update_wrapper(self, jit_impl.func)
         self.jit_impl, self.configs, self.profile, self.unspecialized = jit_impl, configs, profile, unspecialized
-        self._choices: dict[Any, tuple[Watch, JITKernel, Config]] = {}
+        self._choices = Memo[tuple[JITKernel, Config]]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kernel = self.compile(*args, **kwargs)
@@ -206,10 +210,10 @@ class AutoTuneImpl:
             {name: shapes.get(name, value) for name, value in passed.items() if name not in self.unspecialized}
         )
         build = functools.partial(_with_pass_configs, functools.partial(impl.compile, *args, **kwargs), impl.options)
-        watch, kernel, config = self._choices.get(key) or (None, None, {})
-        if watch is None or kernel is None or not watch.is_fresh():
+        kernel, config = self._choices.entries.get(key) or (None, {})
+        if kernel is None or not kernel.is_fresh():
             kernel, config = self._choose(build, named, args, kwargs)
-            self._choices[key] = Watch(impl.func), kernel, config
+            self._choices.add(key, (kernel, config))
         elif self.unspecialized or shapes:
             return kernel if _PASS_CONFIGS in config and not self.unspecialized else build(config)
         return kernel

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from tegula import ir
+from tegula.frontend import observe
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import PrimExpr, is_scalar, promoted, truth, wrap
 from tegula.tilelang.frontend.vectors import HasLanes, lanewise
-
-MOST_PYTHON_TRIPS = 100_000
 
 
 class Loop:
@@ -39,7 +38,7 @@ class ThreadBinding(Loop):
 def decide(value: Any) -> bool | ir.Expr:
     """A condition: settled now, or left to the kernel."""
     if not isinstance(value, PrimExpr | Buffer | HasLanes):
-        return bool(value)
+        return bool(observe.current.get().tested(value))
     condition = truth(value)
     return bool(condition.value) if isinstance(condition, ir.Const) else condition
 
@@ -112,14 +111,6 @@ def logical(op: str, first: ir.Expr, second: Callable[[], Any]) -> PrimExpr:
     return result
 
 
-def _limited(trips: Iterable[Any]) -> Iterator[Any]:
-    for count, trip in enumerate(trips):
-        if count == MOST_PYTHON_TRIPS:
-            message = f"this loop runs while the kernel is compiled, and has passed {MOST_PYTHON_TRIPS:,} trips"
-            raise KernelError(message, "use T.serial, or keep its counter in a T.alloc_var")
-        yield trip
-
-
 def _refuse_else(has_else: bool) -> None:
     if has_else:
         raise KernelError("a loop of the kernel cannot have an `else` clause", "keep a flag in a T.alloc_var")
@@ -135,7 +126,7 @@ def for_loop(source: Any, has_else: bool) -> Iterator[Any]:
         raise KernelError(f"cannot loop over the scalar `{source}`", "use T.serial")
     else:
         with current().nest("python loop"):
-            yield from _limited(source)
+            yield from current().unrolling.trips(observe.current.get().iterated(source))
 
 
 def while_loop(test: Callable[[], Any], literal: bool, has_else: bool) -> Iterator[Any]:
@@ -144,7 +135,7 @@ def while_loop(test: Callable[[], Any], literal: bool, has_else: bool) -> Iterat
     condition, setup = _captured(lambda: decide(test()))
     if isinstance(condition, bool) and not (literal and condition):
         with trace.nest("python loop"):
-            yield from _limited(iter(lambda: bool(test()), False))
+            yield from trace.unrolling.trips(iter(lambda: bool(observe.current.get().tested(test())), False))
         return
     _refuse_else(has_else)
     loc = trace.loc

@@ -1,20 +1,23 @@
 """Kernel functions and macros: tracing a Python function into a `PrimFunc`."""
 
 from __future__ import annotations
-import __future__
 
 import ast
 import contextlib
 import functools
 import inspect
-import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import FrameType, MethodType
+from types import MethodType
 from typing import Any
 
 from tegula import ir
 from tegula.errors import Loc
+from tegula.frontend import observe
+from tegula.frontend.origins import Origin, origin_of, passes_arguments_on
+from tegula.frontend.recorder import Recorder
+from tegula.frontend.source import surroundings
 from tegula.tilelang.frontend import parameters
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.kernels import kernels_of
@@ -52,38 +55,30 @@ class Source:
         self.function = function
         self.tree = syntax_tree(function)
         self.loc = Loc(function.__code__.co_filename, self.tree.lineno)
-        self.surroundings = self._surroundings()
-        # Python compiles no code for annotations in a body, so what they mention is not among the code's own names.
-        notes = (node.annotation for node in ast.walk(self.tree) if isinstance(node, ast.AnnAssign))
-        mentions = (node for note in notes for node in ast.walk(note) if isinstance(node, ast.Name | ast.Attribute))
-        vars(function)["annotation_names"] = {node.id if isinstance(node, ast.Name) else node.attr for node in mentions}
-
-    def _surroundings(self) -> dict[str, Any]:
-        """The variables that quoted or postponed annotations need, from the frames that define the function."""
-        code = self.function.__code__
-        quoted = [ast.parse(text) for text in self.function.__annotations__.values() if type(text) is str]
-        postponed = [self.tree] if code.co_flags & __future__.annotations.compiler_flag else []
-        wanted = {node.id for tree in quoted + postponed for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        found: dict[str, Any] = {}
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and wanted:
-            if code.co_qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
-                found = {name: value for name, value in frame.f_locals.items() if name in wanted} | found
-            frame = frame.f_back
-        return found
+        self._reader = weakref.ref(observe.current.get())
+        notes = [n.annotation for n in ast.walk(self.tree) if isinstance(n, ast.AnnAssign | ast.arg) and n.annotation]
+        notes += [ast.parse(text, mode="eval").body for text in function.__annotations__.values() if type(text) is str]
+        mentions = {node.id for note in notes for node in ast.walk(note) if isinstance(node, ast.Name)}
+        self.surroundings = surroundings(function, mentions)
 
     def evaluate(self, annotation: Any) -> Any:
         """An annotation's value, where it is still text."""
         if type(annotation) is not str:
             return annotation
         try:
-            return eval(annotation, self.function.__globals__, {**self.surroundings, **closure_of(self.function)})
+            return observe.evaluate(
+                annotation, self.function.__globals__, self.surroundings | closure_of(self.function)
+            )
         except NameError:
             return annotation
 
     @functools.cached_property
     def annotations(self) -> dict[str, Any]:
         return {name: self.evaluate(value) for name, value in self.function.__annotations__.items() if name != "return"}
+
+    @functools.cached_property
+    def _counters(self) -> frozenset[str]:
+        return observe.counters(self.tree) if self.function.__closure__ else frozenset()
 
     def _declares_argument(self, annotation: ast.expr) -> bool:
         """Whether an annotation in the body is a tensor, a pointer or a scalar type. Its shape is not known yet."""
@@ -101,13 +96,21 @@ class Source:
         return {name: found[name] for name in inspect.signature(self.function).parameters if name in found}
 
     def run(self, hooks: Hooks, *args: Any, **kwargs: Any) -> Any:
-        depth = len(hooks.trace.frames)
+        depth, reader = len(hooks.trace.frames), observe.current.get()
+        is_observed = isinstance(reader, Recorder) and origin_of(self.function) is Origin.USER
+        if isinstance(reader, Recorder) and is_observed:
+            if self._reader() is not reader:  # it is older than this trace
+                for value in (self.function, *self.surroundings.values()):
+                    reader.tape.hold(value)
+            if reader.tape.tracks(self.function):
+                reader.watch_closure(self.function, self._counters)
         try:
-            return rewritten(self.function, self.surroundings)(hooks, *args, **kwargs)
+            return rewritten(self.function, self.surroundings, is_observed)(hooks, *args, **kwargs)
         finally:
             del hooks.trace.frames[depth:]
 
 
+@passes_arguments_on
 class Macro:
     """A function whose body becomes part of the kernel that calls it."""
 
@@ -208,7 +211,10 @@ def _check_bound(program: ir.Program) -> None:
 def run(source: Source, trace: Trace, declared: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
     """Run a function into a trace, with parameters made from `declared`, and give what it returns."""
     with trace.active():
-        values = {name: parameters.declare(name, annotation) for name, annotation in declared.items()}
+        values = {
+            name: parameters.declare(name, observe.current.get().whole(annotation))
+            for name, annotation in declared.items()
+        }
         signature = inspect.signature(source.function)
         bound = inspect.BoundArguments(signature, {**arguments, **values})
         return source.run(Hooks(trace, Macro), *bound.args, **bound.kwargs)
@@ -239,6 +245,7 @@ def build(source: Source, declared: Mapping[str, Any], arguments: Mapping[str, A
     raise failure
 
 
+@passes_arguments_on
 def prim_func(func: Any = None, **options: Any) -> Any:
     """Trace a function whose parameters are annotated with `T.Tensor` and scalar types."""
     __tracebackhide__ = True
@@ -249,6 +256,7 @@ def prim_func(func: Any = None, **options: Any) -> Any:
     return build(source, {name: known.get(name) for name in inspect.signature(func).parameters}, {})
 
 
+@passes_arguments_on
 def macro(func: Any = None, **options: Any) -> Any:
     """Mark a function whose branches, loops and assignments are those of the kernel that calls it."""
     return Macro if func is None else Macro(func)

@@ -9,13 +9,11 @@ from functools import cache
 from types import TracebackType
 
 from tegula.errors import CompileError, Loc, TegulaError
-
-HOOKS = "_tegula_"
-"""The local variable through which a rewritten function reaches its hooks."""
+from tegula.frontend.observe import ANNOTATION, HOOKS
 
 _COMPILER = tuple(
     os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), package, "")
-    for package in ("tilelang", "ir", "layout")
+    for package in ("tilelang", "frontend", "ir", "layout")
 )
 
 
@@ -41,7 +39,9 @@ def _place(frames: TracebackType | None) -> Loc | None:
     for frame, line in traceback.walk_tb(frames):
         code = frame.f_code
         rewritten = HOOKS in code.co_varnames
-        if code.co_filename.startswith(_COMPILER) or (not rewritten and code.co_filename.startswith(_libraries())):
+        if code.co_filename.startswith((*_COMPILER, ANNOTATION)) or (
+            not rewritten and code.co_filename.startswith(_libraries())
+        ):
             continue
         if loc is None or (loc.file, loc.line) != (code.co_filename, line):
             loc = Loc(code.co_filename, line, loc)

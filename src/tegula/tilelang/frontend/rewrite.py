@@ -6,37 +6,16 @@ The result keeps the file and the line numbers of the original, and shares its g
 from __future__ import annotations
 
 import ast
-import copy
-import inspect
 import itertools
-import sys
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tegula.errors import Loc
-from tegula.tilelang.frontend.mistakes import HOOKS, KernelError
-
-_DEEPEST = 20_000
-_recursion_lock = threading.RLock()
-_IN_PLACE = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "truediv",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
-    ast.MatMult: "matmul",
-    ast.BitAnd: "and",
-    ast.BitOr: "or",
-    ast.BitXor: "xor",
-}
+from tegula.frontend.observe import HOOKS, OPERATORS, Unread, observed
+from tegula.frontend.source import Definition, SourceError, deep_recursion
+from tegula.tilelang.frontend.mistakes import KernelError
 
 
 def _load(name: str) -> ast.Name:
@@ -132,8 +111,8 @@ class _Rewriter(ast.NodeTransformer):
         value = self.visit(node.value)
         if not isinstance(node.target, ast.Name):
             return ast.AugAssign(self.visit(node.target), node.op, value)
-        name = node.target.id
-        return ast.Assign([node.target], _hook("update", name, _IN_PLACE[type(node.op)], _load(name), value))
+        name, old = node.target.id, Unread(node.target.id, ast.Load())
+        return ast.Assign([node.target], _hook("update", name, OPERATORS[type(node.op)], old, value))
 
     # Python allows only 20 nested `with` and `for` blocks, so branches and loops add none of their own.
 
@@ -151,6 +130,11 @@ class _Rewriter(ast.NodeTransformer):
             source.func = _hook("builtin", source.func)
         body = [*self.assign(node.target, _load(item), "define"), *self.block(node.body)]
         return ast.For(_store(item), _hook("loop", source, bool(node.orelse)), body, self.block(node.orelse))
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.comprehension:
+        self.generic_visit(node)
+        node.iter = _hook("unrolled", node.iter)
+        return node
 
     def visit_While(self, node: ast.While) -> ast.stmt:
         trips = _hook("repeat", _later(self.visit(node.test)), isinstance(node.test, ast.Constant), bool(node.orelse))
@@ -222,85 +206,57 @@ class _Rewriter(ast.NodeTransformer):
 
 
 class _Identity:
-    """A cache key for a code object. Code compares equal across files, and without regard to annotations."""
+    """A cache key for a function's code. Code compares equal across files, and without regard to annotations."""
 
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
+    def __init__(self, function: FunctionType) -> None:
+        self.definition = Definition(function)
 
     def __hash__(self) -> int:
-        return id(self.code)
+        return id(self.definition.code)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.code is self.code
-
-
-@contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """A long sum, or a long chain of `elif`, is a deep tree."""
-    with _recursion_lock:
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(limit, _DEEPEST))
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(limit)
+        return isinstance(other, _Identity) and other.definition.code is self.definition.code
 
 
 @lru_cache(maxsize=1024)
-@_deep_recursion()
 def _parse(key: _Identity) -> ast.FunctionDef:
-    code = key.code
-    place = Loc(code.co_filename, code.co_firstlineno)
-    try:
-        lines, first = inspect.getsourcelines(code)
-    except OSError:
-        hint = "define it in a file or a notebook cell, not in a string, under %%time or at the bare prompt"
-        raise KernelError(f"the source of {code.co_name} is not available", hint, place) from None
-    indented = lines[0][0].isspace()
-    top = ast.parse("if 1:\n" * indented + "".join(lines)).body[0] if code.co_name != "<lambda>" else None
-    function = top.body[0] if isinstance(top, ast.If) else top
-    if not isinstance(function, ast.FunctionDef) or function.name != code.co_name:
-        raise KernelError(f"{code.co_name} must be defined with `def`, in a file that has not changed since", loc=place)
-    return ast.increment_lineno(function, first - 1 - indented)
+    return key.definition.tree()
 
 
 def syntax_tree(function: Any) -> ast.FunctionDef:
     """A function's definition, with its real line numbers. It must not be changed."""
-    return _parse(_Identity(function.__code__))
+    code = function.__code__
+    if code.co_name == "<lambda>":
+        raise KernelError("<lambda> must be defined with `def`", loc=Loc(code.co_filename, code.co_firstlineno))
+    try:
+        return _parse(_Identity(function))
+    except SourceError as error:
+        raise KernelError(error.message, error.hint, error.loc) from None
 
 
 @lru_cache(maxsize=1024)
-@_deep_recursion()
-def _compile(key: _Identity, free: tuple[str, ...]) -> CodeType:
-    tree = copy.deepcopy(_parse(key))
+@deep_recursion()
+def _compile(key: _Identity, free: tuple[str, ...], is_observed: bool) -> CodeType:
+    tree = key.definition.tree()
     arguments = tree.args
     named = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
     entry: list[ast.stmt] = [ast.Expr(_hook("enter"))]
     entry += [ast.Assign([_store(arg.arg)], _hook("receive", arg.arg, _load(arg.arg))) for arg in named]
     tree.body = [*entry, *_Rewriter(tree).block(tree.body)]
-    for arg in (*named, arguments.vararg, arguments.kwarg):
-        if arg is not None:
-            arg.annotation = None
     arguments.posonlyargs.insert(0, ast.arg(HOOKS))
-    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-    tree.decorator_list, tree.returns, tree.name = [], None, f"{HOOKS}function"
-    module = ast.parse(f"def enclosing({', '.join(free)}): pass")
-    assert isinstance(module.body[0], ast.FunctionDef)
-    module.body[0].body = [tree]
-    code = compile(ast.fix_missing_locations(module), key.code.co_filename, "exec", dont_inherit=True)
-    for _ in range(2):
-        code = next(const for const in code.co_consts if isinstance(const, CodeType))
-    return code.replace(co_name=key.code.co_name)
+    ast.fix_missing_locations(tree)
+    return observed(key.definition, tree, free) if is_observed else key.definition.compiled(tree, free, {})
 
 
-def rewritten(function: Any, surroundings: Mapping[str, Any]) -> FunctionType:
+def rewritten(function: Any, surroundings: Mapping[str, Any], is_observed: bool) -> FunctionType:
     """The function with a first parameter for its hooks.
 
-    `surroundings` are variables that only its postponed annotations mention, so that it did not close over them.
+    `surroundings` are variables that only its annotations mention, so that it did not close over them.
     """
-    cells = {name: CellType(value) for name, value in surroundings.items()}
+    own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+    cells = {name: CellType(value) for name, value in surroundings.items() if name not in own}
     cells.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    code = _compile(_Identity(function.__code__), tuple(cells))
+    code = _compile(_Identity(function), tuple(cells), is_observed)
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__, result.__qualname__ = function.__kwdefaults__, function.__name__

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import functools
-import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection
@@ -14,6 +13,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.errors import Loc
+from tegula.frontend import observe
 from tegula.tilelang.frontend import control, loops, parameters
 from tegula.tilelang.frontend.buffers import (
     Assignable,
@@ -63,7 +63,7 @@ class Hooks:
     jump = staticmethod(control.jump)
 
     def __init__(self, trace: Trace, macro: Callable[[Any], Any], references: Collection[str] = ()) -> None:
-        self.trace = trace
+        self.trace, self.reader = trace, observe.current.get()
         self.macro = macro
         """Applied to the functions that the body defines."""
         self.references = references
@@ -132,10 +132,14 @@ class Hooks:
             raise KernelError(
                 f"{name} is a buffer, so it cannot be updated as a whole", "index it in a T.Parallel loop"
             )
-        return self.assign(name, getattr(operator, f"__i{op}__")(self.read(name, old), value))
+        return self.assign(name, self.reader.operate(f"i{op}", self.read(name, old), value))
 
     def unpack(self, values: Any) -> list[Any]:
-        return [self.fix(value) for value in values]
+        return [self.fix(value) for value in self.reader.iterated(values)]
+
+    def unrolled(self, items: Any) -> Any:
+        """What a comprehension runs over."""
+        return self.trace.unrolling.trips(self.reader.iterated(items))
 
     def read(self, name: str, value: Any) -> Any:
         binding = self.bindings.get(name)
@@ -162,7 +166,7 @@ class Hooks:
         return not self.is_macro and name in self.trace.params
 
     def declare(self, name: str, annotation: Any) -> Any:
-        return self.define(name, parameters.declare(name, annotation))
+        return self.define(name, parameters.declare(name, self.reader.whole(annotation)))
 
     # Expressions
 
@@ -179,9 +183,9 @@ class Hooks:
         return not known if isinstance(known, bool) else wrap(~known)
 
     def contains(self, value: Any, choices: Any) -> Any:
-        if isinstance(value, PrimExpr) and (isinstance(choices, tuple | list | set) or _holds_numbers(choices)):
+        if isinstance(value, PrimExpr) and _can_compare(self.reader.iterated(choices)):
             return wrap(~ir.all_of(binary("ne", value, choice) for choice in choices))
-        return value in choices
+        return self.reader.contains(value, choices)
 
     def choose(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         known = decide(condition)
@@ -195,7 +199,7 @@ class Hooks:
             known = decide(condition)
             if not isinstance(known, bool):
                 return control.choose(known, if_true, if_false)
-        return function(condition, if_true(), if_false())
+        return self.reader.callee(function)(condition, if_true(), if_false())
 
     def builtin(self, function: Any) -> Any:
         if function is builtins.range:
@@ -225,6 +229,8 @@ class Hooks:
                 self.trace.requires.append((known, str(message())))
 
 
-def _holds_numbers(choices: Any) -> bool:
+def _can_compare(choices: Any) -> bool:
     """A mapping whose keys are expressions is Python's own business."""
+    if isinstance(choices, tuple | list | set):
+        return True
     return isinstance(choices, Collection) and all(isinstance(choice, Real) for choice in choices)

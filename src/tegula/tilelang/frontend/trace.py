@@ -11,8 +11,11 @@ from typing import Any, Literal
 
 from tegula import ir
 from tegula.errors import Loc
+from tegula.frontend.unrolling import Unrolling
 from tegula.layout import SharedLayout
 from tegula.tilelang.frontend.mistakes import KernelError, OutsideKernel
+
+MOST_PYTHON_TRIPS = 100_000
 
 _state = threading.local()
 
@@ -80,6 +83,7 @@ class Trace(ir.Builder):
         self.constants = None if constants is None else dict(constants)
         """The value of each `T.const`, in an eager function."""
         self.probing = probing
+        self.unrolling = Unrolling(MOST_PYTHON_TRIPS, "use T.serial, or keep the counter of a `while` in a T.alloc_var")
         self.answer: Callable[[ir.Expr], bool] | None = None
         """Settles a branch of plain Python, for a caller that traces each way in turn."""
 

@@ -66,8 +66,9 @@ class PrimExpr:
     def __hash__(self) -> int:
         if isinstance(self.expr, ir.Const):
             return hash(self.expr.value)
-        if tracing() and current().answer:
-            raise KernelError("a set or a dict cannot look up a value of the data", "compare it, as in `v in (1, 5)`")
+        if tracing() and (current().answer or current().kernel):
+            message = f"a set or a dict cannot look up `{self}`, which is known only when the kernel runs"
+            raise KernelError(message, "compare it, as in `v in (1, 5)`, in the kernel or in a @T.macro")
         return hash(self.expr)
 
     def __bool__(self) -> bool:
@@ -78,7 +79,9 @@ class PrimExpr:
             return answer(known)
         of_symbols = not known.reads_memory and all(var in _symbols for var in known.vars)
         if isinstance(known, ir.Apply) and known.op in ("eq", "ne") and of_symbols:
-            return known.op == "ne"
+            looks_up = tracing() and current().kernel and any(isinstance(arg, ir.Const) for arg in known.args)
+            if not looks_up:
+                return known.op == "ne"
         hint = "mark the function with @T.macro, or use T.if_then_else, T.And, T.Or, T.min or T.max"
         raise KernelError(f"plain Python cannot branch on `{self}`, which is known only when the kernel runs", hint)
 

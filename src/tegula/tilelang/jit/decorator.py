@@ -7,10 +7,15 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
-from tegula.runtime.freshness import Watch, freeze
+from tegula.frontend import observe
+from tegula.frontend.origins import passes_arguments_on
+from tegula.frontend.recorder import Recorder
+from tegula.frontend.values import Memo, freeze, objects_in
+from tegula.frontend.watch import Watch, never_fresh
 from tegula.tilelang.frontend import functions
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.mistakes import KernelError, OutsideKernel
@@ -21,6 +26,7 @@ from tegula.toolchain import host
 ABSENT: Any = inspect.Parameter.empty
 """In place of a tensor that was left out, as it may be when only compiling."""
 
+_T = TypeVar("_T")
 _Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]]
 
 
@@ -32,7 +38,8 @@ class MissingArguments(TypeError):
 class _Family:
     """The kernels for one set of compile-time arguments, by the sizes that their tensors give."""
 
-    watch: Watch
+    is_fresh: Watch | None
+    """Of the run that found the sizes, if there was one."""
     sizes: list[eager.Size]
     kernels: dict[tuple[Any, ...], JITKernel] = field(default_factory=dict)
 
@@ -53,6 +60,7 @@ def _binder(name: str, signature: inspect.Signature, run_time: Iterable[str]) ->
     return bind  # type: ignore[no-any-return]
 
 
+@passes_arguments_on
 class JITImpl:
     """A function that is traced and compiled once for each set of compile-time arguments.
 
@@ -78,7 +86,7 @@ class JITImpl:
             if p.name not in self.declared and p.kind is not p.VAR_KEYWORD
         ]
         self._bind = _binder(func.__name__, self.signature, self.declared)
-        self._families: dict[Any, _Family] = {}
+        self._families = Memo[_Family]()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -118,16 +126,27 @@ class JITImpl:
     def _kernel(self, tensors: tuple[Any, ...], settings: tuple[Any, ...], keywords: dict[str, Any]) -> JITKernel:
         __tracebackhide__ = True
         key = (*map(freeze, settings), freeze(keywords)) if keywords else tuple(map(freeze, settings))
-        family = self._families.get(key)
-        if family is None or not family.watch.is_fresh():
-            family = self._families[key] = self._new_family(settings, keywords)
-        sizes = tuple([size.of(tensors[size.place]) for size in family.sizes])
-        if (kernel := family.kernels.get(sizes)) is None:
+        # Inside another trace, what this one reads is that one's to watch, so it is traced as a part of that.
+        families = self._families if observe.current.get() is observe.PLAIN else Memo()
+        family = families.entries.get(key)
+        if family is None or (family.is_fresh and not family.is_fresh()):
+            family = families.add(key, self._new_family(key, settings, keywords, family is not None))
+        sizes = tuple([size.of(tensors[size.place]) for size in family.sizes]) if family.sizes else ()
+        if (kernel := family.kernels.get(sizes)) is None or not kernel.is_fresh():
             named, constants = self._arguments(settings, keywords)
             constants.update((size.name, value) for size, value in zip(family.sizes, sizes, strict=True))
-            traced = functions.build(self.source, self.declared, named, constants)
+            traced, is_fresh = self._recorded(key, partial(self._trace, named, constants, keywords), kernel is not None)
             kernel = family.kernels[sizes] = JITKernel(traced, **self.options)
+            kernel.is_fresh = is_fresh
         return kernel
+
+    def _recorded(self, key: Any, trace: Callable[[], _T], is_repeat: bool) -> tuple[_T, Watch]:
+        __tracebackhide__ = True
+        if observe.current.get() is not observe.PLAIN:
+            return trace(), never_fresh
+        with Recorder(lambda: self.source.loc).active(objects_in(key)) as recorder:
+            result = trace()
+        return result, recorder.finish(is_repeat)
 
     def _arguments(self, settings: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The compile-time arguments by their parameters' names, and all that might name a `T.const`."""
@@ -138,13 +157,22 @@ class JITImpl:
         named.update((p.name, keywords) for p in self.signature.parameters.values() if p.kind is p.VAR_KEYWORD)
         return named, constants
 
-    def _new_family(self, settings: tuple[Any, ...], keywords: dict[str, Any]) -> _Family:
+    def _new_family(self, key: Any, settings: tuple[Any, ...], keywords: dict[str, Any], is_repeat: bool) -> _Family:
         __tracebackhide__ = True
-        named, constants = self._arguments(settings, keywords)
+        if not self.declared:
+            return _Family(None, [])
+        find = partial(eager.find_sizes, self.source, self.declared, *self._arguments(settings, keywords))
+        sizes, is_fresh = self._recorded(key, find, is_repeat)
+        return _Family(is_fresh, sizes)
+
+    def _trace(self, named: dict[str, Any], constants: dict[str, Any], keywords: dict[str, Any]) -> PrimFunc:
+        __tracebackhide__ = True
         if not self.is_eager:
-            bound = inspect.BoundArguments(self.signature, named)
+            bound, reader = inspect.BoundArguments(self.signature, named), observe.current.get()
+            if isinstance(reader, Recorder):
+                reader.tape.hold(self.func)
             try:
-                traced = self.func(*bound.args, **{**bound.kwargs, **keywords})
+                traced = reader.callee(self.func)(*bound.args, **{**bound.kwargs, **keywords})
             except OutsideKernel:
                 if self.is_eager is False:
                     raise
@@ -155,10 +183,9 @@ class JITImpl:
                     )
                     raise KernelError(message, loc=self.source.loc)
                 self.is_eager = False
-                return _Family(Watch(self.func, settings, keywords), [], {(): JITKernel(traced, **self.options)})
+                return traced
             self.is_eager = True
-        sizes = eager.find_sizes(self.source, self.declared, named, constants) if self.declared else []
-        return _Family(Watch(self.func, settings, keywords), sizes)
+        return functions.build(self.source, self.declared, named, constants)
 
 
 def compile_together(kernels: list[JITKernel], workers: int | None, ignore_error: bool) -> list[Any]:

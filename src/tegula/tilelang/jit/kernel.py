@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tegula.frontend.watch import Watch
 from tegula.runtime import CompiledKernel, Launcher
 from tegula.tilelang.backend.target import Target, determine_target, tegula_target
 from tegula.tilelang.engine.param import KernelParam
@@ -29,6 +30,8 @@ class JITKernel:
     """With `latency` and `ref_latency` in milliseconds, what the autotuner found."""
     latency: float | None = None
     ref_latency: float | None = None
+    is_fresh: Watch = staticmethod(lambda: True)
+    """Of a kernel from `@tilelang.jit`: whether all that its trace read is still the same."""
 
     def __init__(
         self,

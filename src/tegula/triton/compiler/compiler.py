@@ -28,14 +28,14 @@ class CompiledKernel:
         self.name = self.program.name
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        kinds = self._specialization.kinds
+        are_constant = self._specialization.are_constant
 
         def launch(*args: Any, stream: object = None) -> CompiledKernel:
             if stream is not None and stream != active.get_current_stream():
                 raise ArgumentError("a kernel runs on the current stream: launch it under torch.cuda.stream(...)")
-            if len(args) == sum(not isinstance(kind, Constant) for kind in kinds):
+            if len(args) == are_constant.count(False):
                 given = iter(args)
-                args = tuple(None if isinstance(kind, Constant) else next(given) for kind in kinds)
+                args = tuple(None if is_constant else next(given) for is_constant in are_constant)
             return self._specialization.launch(grid, *args)
 
         return launch

@@ -51,7 +51,8 @@ class Carry:
 
     def __init__(self, start: Moment, before: Scope) -> None:
         self._start, self._before = start, before
-        self._carried: dict[tensor, _Carried] = {}
+        self._carried: dict[int, _Carried] = {}
+        """By the identity of the stand-in, as is `_finals`. A tensor has no hash."""
         self.inside = {name: self._stand_ins(name, value) for name, value in before.items()}
         """The variables as the body sees them."""
         self.head: list[ir.Stmt] = []
@@ -59,7 +60,7 @@ class Carry:
         self.scalars: dict[ir.Var, ir.Expr] = {}
         """The variables that `head` binds, and what it reads for each."""
         self._formulas: dict[ir.Expr | ir.Buffer, tensor] = {}
-        self._finals: dict[tensor, Callable[[], tensor]] = {}
+        self._finals: dict[int, Callable[[], tensor]] = {}
         self._stores: list[tuple[ir.Buffer, list[ir.Expr]]] = []
         self._tiles: list[_Carried] = []
 
@@ -72,7 +73,7 @@ class Carry:
             stand_in = tile.read(fragment, first) if fragment else first.like(ir.Var(name, kind))
             if fragment and not kind.is_float:
                 current().tentative.add(fragment)
-            self._carried[stand_in] = _Carried(name, first, stand_in, fragment)
+            self._carried[id(stand_in)] = _Carried(name, first, stand_in, fragment)
             return stand_in
 
         return map_leaves(leaf, value)
@@ -91,7 +92,7 @@ class Carry:
         return revised if any(revised[name] is not self._before[name] for name in revised) else None
 
     def _first_value(self, leaf: Any) -> Any:
-        return self._carried[leaf].first if isinstance(leaf, tensor) and leaf in self._carried else leaf
+        return self._carried[id(leaf)].first if id(leaf) in self._carried else leaf
 
     def _take(self, inside: Any, end: Any) -> Any:
         changed = False
@@ -102,7 +103,7 @@ class Carry:
                 return old
             pair = unified(self._first_value(old), new)
             if pair and isinstance(old, tensor) and pair[0].buffer is old.buffer:
-                self._carried[old].ends.append(pair[1])
+                self._carried[id(old)].ends.append(pair[1])
                 return old
             changed = True
             if pair or isinstance(new, Unbound):
@@ -129,7 +130,7 @@ class Carry:
 
     def _define(self, carried: _Carried, inside: ir.Expr, final: Callable[..., tensor]) -> None:
         self._formulas[carried.fragment or carried.stand_in.expr] = carried.first.like(inside)
-        self._finals[carried.stand_in] = final
+        self._finals[id(carried.stand_in)] = final
 
     def _as_formula(self, carried: _Carried, trips: Trips | None) -> bool:
         trace, first, kind = current(), carried.first, carried.first.expr.dtype
@@ -168,11 +169,11 @@ class Carry:
             trace.tentative.discard(carried.fragment)
             tile.write(carried.fragment, first)
             self._tiles.append(carried)
-            self._finals[carried.stand_in] = lambda: carried.stand_in
+            self._finals[id(carried.stand_in)] = lambda: carried.stand_in
         else:
             assert isinstance(var, ir.Var)
             place = self._mutable(var, first.expr, [end.expr for end in carried.ends])
-            self._finals[carried.stand_in] = lambda: first.like(trace.let(carried.name, place[()]))
+            self._finals[id(carried.stand_in)] = lambda: first.like(trace.let(carried.name, place[()]))
 
     def _mutable(self, var: ir.Var, first: ir.Expr, values: list[ir.Expr]) -> ir.Buffer:
         trace = current()
@@ -190,7 +191,7 @@ class Carry:
             for place, values in self._stores:
                 trace.store(place.at(), values[end])
             changed = (carried for carried in self._tiles if carried.ends[end].expr is not carried.stand_in.expr)
-            _assign_together({carried.stand_in: carried.ends[end] for carried in changed})
+            _assign_together({carried: carried.ends[end] for carried in changed})
         return stmts
 
     def resolve(self, expr: ir.Expr) -> ir.Expr:
@@ -208,34 +209,33 @@ class Carry:
         """The variables once the loop is over."""
 
         def leaf(value: Any) -> Any:
-            return self._finals[value]() if isinstance(value, tensor) else value
+            return self._finals[id(value)]() if isinstance(value, tensor) else value
 
         return {name: map_leaves(leaf, value) for name, value in self.inside.items()}
 
 
-def _assign_together(pending: dict[tensor, tensor]) -> None:
-    """Give fragments, each named by the tensor that reads it whole, new values that may read any of the old ones."""
+def _assign_together(pending: dict[_Carried, tensor]) -> None:
+    """Give fragments new values that may read any of the old ones."""
 
     def loads(value: tensor) -> set[ir.Load]:
         return {node for node in ir.nodes(value.expr) if isinstance(node, ir.Load)}
 
-    def is_free(target: tensor) -> bool:
-        assert isinstance(target.expr, ir.Load)
+    def is_free(target: _Carried) -> bool:
         return all(
-            other is target and load is target.expr
+            other is target and load is target.stand_in.expr
             for other, value in pending.items()
             for load in loads(value)
-            if load.buffer is target.expr.buffer
+            if load.buffer is target.fragment
         )
 
-    saved: set[tensor] = set()
+    saved: set[_Carried] = set()
     while pending:
         if (target := next(filter(is_free, pending), None)) is None:
             target = next(target for target in pending if target not in saved)
-            copy = tile.new_fragment(target.expr.dtype, target.shape, "next")
+            copy = tile.new_fragment(target.stand_in.expr.dtype, target.stand_in.shape, "next")
             tile.write(copy, pending[target])
-            pending[target] = tile.read(copy, target)
+            pending[target] = tile.read(copy, target.stand_in)
             saved.add(target)
         else:
-            assert isinstance(target.expr, ir.Load)
-            tile.write(target.expr.buffer, pending.pop(target))
+            assert target.fragment is not None
+            tile.write(target.fragment, pending.pop(target))

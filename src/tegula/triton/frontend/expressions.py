@@ -5,18 +5,18 @@ from __future__ import annotations
 import ast
 import builtins
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from tegula import ir
 from tegula.errors import CompileError
-from tegula.runtime.freshness import is_users
+from tegula.frontend.inquiry import MISSING
+from tegula.frontend.observe import OPERATORS
 from tegula.triton.errors import UnsupportedLanguageConstruct
 from tegula.triton.frontend import tile
 from tegula.triton.frontend.arithmetic import truth
-from tegula.triton.frontend.dependencies import MISSING
 from tegula.triton.frontend.source import Source
 from tegula.triton.frontend.structures import Composite, Unbound, rebuilt
 from tegula.triton.frontend.tile import tensor
@@ -24,50 +24,29 @@ from tegula.triton.frontend.trace import current
 from tegula.triton.frontend.types import Tuple, constexpr
 from tegula.triton.language.python import BUILTINS
 
-_OPERATORS: Mapping[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.MatMult: operator.matmul,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: _contains(items, item),
-    ast.NotIn: lambda item, items: not _contains(items, item),
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Not: lambda value: ~truth(value) if isinstance(value, tensor) else not value,
-}
+_LONGEST_COPY = 32
+"""A longer list from outside the kernel stays as it is, so that only the items that are used have to be watched."""
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, whatever_the_length: bool = False) -> Any:
     """A value as kernels hold it: without `constexpr` wrappers, and with one kind of sequence."""
     if isinstance(value, constexpr):
-        return plain(current().dependencies.attribute(value, "value"))
-    if isinstance(value, tuple | list):
-        return rebuilt(value if hasattr(value, "_fields") else Tuple(), [plain(item) for item in value])
-    return value
+        return plain(current().recorder.attribute(value, "value"), whatever_the_length)
+    if not isinstance(value, tuple | list | Composite):
+        return value
+    recorder = current().recorder
+    if isinstance(value, Composite):
+        return recorder.whole(value) if recorder.tape.tracks(value) else value
+    if recorder.tape.tracks(value) and len(value) > _LONGEST_COPY and not whatever_the_length:
+        return value
+    items = [plain(item, whatever_the_length) for item in recorder.iterated(value)]
+    return rebuilt(value if hasattr(value, "_fields") else Tuple(), items)
 
 
 def condition_of(value: Any) -> ir.Expr:
     """The truth of a value, which is `TRUE` or `FALSE` where it is known while compiling."""
     if not isinstance(value, tensor):
-        return ir.TRUE if value else ir.FALSE
+        return ir.TRUE if current().recorder.tested(value) else ir.FALSE
     if value.numel != 1:
         raise CompileError(f"a condition must be a scalar, not {value}", hint="use tl.where to choose by element")
     return current().snapshot("condition", truth(value).expr)
@@ -78,7 +57,7 @@ class Evaluator:
 
     def __init__(self, source: Source, arguments: Mapping[str, Any]) -> None:
         self.source, self.trace = source, current()
-        self.scope = dict(arguments)
+        self.scope, self.recorder = dict(arguments), self.trace.recorder
 
     def locate(self, node: ast.expr | ast.stmt) -> None:
         if self.trace.loc.line != node.lineno:
@@ -95,7 +74,15 @@ class Evaluator:
         if isinstance(op, ast.Pow | ast.MatMult) and any(isinstance(operand, tensor) for operand in operands):
             symbol, instead = ("**", "libdevice.pow") if isinstance(op, ast.Pow) else ("@", "tl.dot")
             raise UnsupportedLanguageConstruct(f"tensors have no operator {symbol}", hint=f"use {instead}")
-        return plain(_OPERATORS[type(op)](*operands))
+        match op, operands:
+            case ast.Not(), [value]:
+                return ~truth(value) if isinstance(value, tensor) else not self.recorder.tested(value)
+            case ast.Is() | ast.IsNot(), _:
+                return self.recorder.identical(*operands) is isinstance(op, ast.Is)
+            case ast.In() | ast.NotIn(), [item, items]:
+                items = tuple(self._unpacked(items)) if isinstance(item, tensor) else items  # it has no hash
+                return self.recorder.contains(item, items) is isinstance(op, ast.In)
+        return plain(self.recorder.operate(OPERATORS[type(op)], *(plain(operand, True) for operand in operands)))
 
     def bind(self, target: ast.expr, value: Any) -> None:
         """Assign to a name, to an item of a tuple, or to several of these."""
@@ -103,7 +90,7 @@ class Evaluator:
             case ast.Name(name):
                 self.scope[name] = value
             case ast.Tuple(targets) | ast.List(targets):
-                values = list(value)
+                values = list(self._unpacked(value))
                 for index, item in enumerate(targets):
                     if isinstance(item, ast.Starred) and len(values) >= len(targets) - 1:
                         rest = slice(index, index + len(values) - len(targets) + 1)
@@ -112,7 +99,7 @@ class Evaluator:
                     raise ValueError(f"cannot unpack {len(values)} values into {len(targets)} variables")
                 for item, part in zip(targets, values, strict=True):
                     self.bind(item.value if isinstance(item, ast.Starred) else item, part)
-            case ast.Subscript(owner, index) if isinstance(whole := self.evaluate(owner), tuple):
+            case ast.Subscript(owner, index) if isinstance(whole := plain(self.evaluate(owner), True), tuple):
                 items = list(whole)
                 items[self.evaluate(index)] = value
                 self.bind(owner, rebuilt(whole, items))
@@ -129,7 +116,7 @@ class Evaluator:
         name = node.id
         value = self.scope.get(name, MISSING)
         if value is MISSING:
-            value = plain(self.trace.dependencies.lookup(self.source.function, name))
+            value = plain(self._outside(name))
         if value is MISSING:
             value = BUILTINS.get(name) or getattr(builtins, name, Unbound("is not defined"))
         if isinstance(value, Unbound):
@@ -137,28 +124,51 @@ class Evaluator:
             raise NameError(f"{name} {value.reason}")
         return value
 
+    def _outside(self, name: str) -> Any:
+        """What a name means to the function outside its own locals and the builtins, or `MISSING`."""
+        function = self.source.function
+        if name not in function.__code__.co_freevars:
+            value = self.source.surroundings.get(name, MISSING)
+            if value is MISSING:
+                return self.recorder.global_variable(function.__globals__, name)
+            self.recorder.tape.hold(value)
+            return value
+        self.recorder.tape.hold(cell := (function.__closure__ or ())[function.__code__.co_freevars.index(name)])
+        try:
+            return self.recorder.attribute(cell, "cell_contents")
+        except ValueError:
+            return MISSING
+
     def _Attribute(self, node: ast.Attribute) -> Any:
-        owner, dependencies = self.evaluate(node.value), self.trace.dependencies
+        owner = self.evaluate(node.value)
         self.locate(node)
-        if not isinstance(owner, tensor) and not hasattr(owner, node.attr):
-            if node.attr == "value":
+        try:
+            return plain(self.recorder.attribute(owner, node.attr))
+        except AttributeError:
+            if node.attr == "value" and not isinstance(owner, tensor):
                 return owner
-            if isinstance(owner, int | float):
-                owner = tile.to_tensor(owner)
-        changeable = is_users(owner) and not isinstance(owner, tuple | Composite)
-        return plain(dependencies.attribute(owner, node.attr) if changeable else getattr(owner, node.attr))
+            if node.attr == "values" and isinstance(owner, list | tuple):
+                return plain(owner, True)
+            if not isinstance(owner, int | float):
+                raise
+        return plain(getattr(tile.to_tensor(owner), node.attr))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.evaluate(node.value), self.evaluate(node.slice)
         self.locate(node)
-        return plain(owner[index])
+        return plain(self.recorder.item(owner, index))
 
     def _Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
 
+    def _unpacked(self, value: Any) -> Iterator[Any]:
+        return map(plain, self.recorder.iterated(value))
+
     def _items(self, nodes: list[ast.expr]) -> Iterator[Any]:
         for node in nodes:
-            yield from self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            yield from (
+                self._unpacked(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            )
 
     def _Tuple(self, node: ast.Tuple | ast.List) -> Tuple:
         return Tuple(self._items(node.elts))
@@ -170,9 +180,11 @@ class Evaluator:
             if not loops:
                 yield self.evaluate(node.elt)
                 return
-            for item in self.evaluate(loops[0].iter):
+            source = self.recorder.iterated(self.evaluate(loops[0].iter))
+            self.locate(node)
+            for item in self.trace.unrolling.trips(source):
                 self.bind(loops[0].target, plain(item))
-                if all(map(self.evaluate, loops[0].ifs)):
+                if all(self.recorder.tested(self.evaluate(test)) for test in loops[0].ifs):
                     yield from items(loops[1:])
 
         outer, self.scope = self.scope, dict(self.scope)
@@ -185,7 +197,7 @@ class Evaluator:
         return "".join(map(self.evaluate, node.values))
 
     def _FormattedValue(self, node: ast.FormattedValue) -> str:
-        value = self.evaluate(node.value)
+        value = self.recorder.whole(self.evaluate(node.value))
         if node.conversion >= 0:
             value = {"r": repr, "s": str, "a": ascii}[chr(node.conversion)](value)
         return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
@@ -218,21 +230,13 @@ class Evaluator:
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
-            kwargs.update({keyword.arg: value} if keyword.arg else value)
+            kwargs.update({keyword.arg: value} if keyword.arg else self.recorder.iterated(value))
         self.locate(node)
         if not is_used and (hint := getattr(function, "hint_if_unused", None)) is not None:
             raise CompileError(f"the result of {ast.unparse(node.func)} is not used", hint=hint)
         if function is constexpr:
             return constexpr(*args, **kwargs).value
-        self.trace.dependencies.follow(function)
-        if function is getattr and is_users(args[0]) and hasattr(*args[:2]):
-            return plain(self.trace.dependencies.attribute(*args[:2]))
-        return plain(function(*args, **kwargs))
-
-
-def _contains(items: Any, item: Any) -> bool:
-    """A set or a dict would look a tensor up by its identity, and silently miss it."""
-    return item in (tuple(items) if isinstance(item, tensor) else items)
+        return plain(self.recorder.callee(function, is_used)(*args, **kwargs))
 
 
 def _connected(values: Iterator[Any], both: bool) -> Any:
@@ -241,7 +245,7 @@ def _connected(values: Iterator[Any], both: bool) -> Any:
     for value in values:
         if isinstance(value, tensor):
             tensors.append(value)
-        elif bool(value) != both:
+        elif bool(current().recorder.tested(value)) != both:
             return value
     if len(tensors) < 2:
         return tensors[0] if tensors else value

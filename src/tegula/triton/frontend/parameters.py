@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tegula import ir
+from tegula.frontend.values import freeze
 from tegula.triton.frontend import types
 from tegula.triton.frontend.expressions import plain
 from tegula.triton.frontend.structures import rebuilt
@@ -21,9 +22,9 @@ def constant_key(value: Any) -> tuple[Any, ...]:
     value = types.unwrap(value)
     if isinstance(value, tuple | list):
         return type(value), *map(constant_key, value)
-    if isinstance(value, dict):
+    if type(value) is dict:
         return dict, *map(constant_key, value.items())
-    return type(value), value.hex() if isinstance(value, float) else value
+    return type(value), freeze(value)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,13 @@ class Several:
 
 
 Kind = types.dtype | Constant | One | Descriptor | Several
+
+
+def key_of(kind: Kind) -> Hashable:
+    """A kind without its compile-time values, so that a table under such keys does not keep those alive."""
+    if isinstance(kind, Several):
+        return Several, kind.container, *map(key_of, kind.kinds)
+    return kind.key if isinstance(kind, Constant) else kind
 
 
 class Parameters:

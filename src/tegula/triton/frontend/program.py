@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from tegula import ir
 from tegula.errors import CompileError, InternalError
+from tegula.frontend.values import objects_in
+from tegula.frontend.watch import Watch
+from tegula.passes.limits import check_stages
 from tegula.targets import WARP
 from tegula.triton import knobs
 from tegula.triton.dialect import Dialect
 from tegula.triton.errors import CompilationError, as_triton_error
-from tegula.triton.frontend.dependencies import Dependencies
-from tegula.triton.frontend.parameters import Constant, Kind, Parameters
+from tegula.triton.frontend.parameters import Kind, Parameters, key_of
 from tegula.triton.frontend.source import Source
 from tegula.triton.frontend.statements import Frame
 from tegula.triton.frontend.trace import Trace
@@ -44,25 +46,30 @@ class Traced:
     program: ir.Program
     sources: tuple[str, ...]
     """For each of the others, Python source for its value, where the launch's n-th argument is `a{n}`."""
-    dependencies: Dependencies
+    is_fresh: Watch
 
 
 def trace_kernel(
-    source: Source, kinds: Mapping[str, Kind], options: LaunchOptions, dialect: Dialect, unspecialized: Collection[str]
+    source: Source,
+    kinds: Mapping[str, Kind],
+    options: LaunchOptions,
+    dialect: Dialect,
+    unspecialized: Collection[str],
+    is_repeat: bool,
 ) -> Traced:
     """Build the program for one specialization. A mistake in the kernel is a `CompilationError` at its line."""
-    debug = bool(options.debug) or knobs.runtime.debug
+    debug = bool(options.debug)
     trace = Trace(source.loc, dialect, num_warps=options.num_warps, num_stages=options.num_stages, debug=debug)
     parameters, arguments, opaque = Parameters(), {}, set()
     try:
         if not (isinstance(options.num_warps, int) and 1 <= options.num_warps <= 32):
             raise CompileError(f"num_warps must be from 1 to 32, not {options.num_warps!r}")
-        with trace.active():
+        check_stages(options.num_stages, source.loc)
+        with trace.active(), trace.recorder.active(objects_in(tuple(map(key_of, kinds.values())))):
+            _ = knobs.language.default_fp_fusion  # the options were chosen by it
             for place, (name, kind) in enumerate(kinds.items()):
                 known = len(parameters.params)
                 arguments[name] = parameters.declare(name, kind, f"a{place}")
-                if isinstance(kind, Constant):
-                    trace.dependencies.follow(kind.value)
                 if name in unspecialized:
                     opaque |= {var for param in parameters.params[known:] for var in param.vars}
             Frame(source, arguments, is_kernel=True).call()
@@ -81,7 +88,7 @@ def trace_kernel(
     )
     params = (*trace.grid, *parameters.params)
     program = ir.Program(name, params, (kernel,), unspecialized=frozenset(opaque), skip_empty=True, loc=source.loc)
-    return Traced(program, tuple(parameters.sources), trace.dependencies)
+    return Traced(program, tuple(parameters.sources), trace.recorder.finish(is_repeat))
 
 
 def _located(error: Exception, trace: Trace) -> CompileError:

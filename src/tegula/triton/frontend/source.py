@@ -5,35 +5,56 @@ from __future__ import annotations
 import ast
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from tegula.errors import Loc
+from tegula.frontend.source import POSTPONED, Definition, SourceError, surroundings
 from tegula.triton.errors import CompilationError
 
 
 class Source:
-    """A function's text from its `def` on. It is read when the function is defined, and may be replaced."""
+    """A function's text from its `def` on. It is that from which the function was defined, and may be replaced."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.signature = inspect.signature(function)
-        self.file, self.first_line = function.__code__.co_filename, function.__code__.co_firstlineno
+        self._parsed: tuple[str, ast.FunctionDef] | None = None
+        inner = inspect.unwrap(function)
+        self.file = inner.__code__.co_filename
+        if inner.__code__.co_name == "<lambda>":
+            raise CompilationError("a kernel must be defined with `def`", Loc(self.file, inner.__code__.co_firstlineno))
         try:
-            lines, self.first_line = inspect.getsourcelines(function)
-        except OSError:
-            raise CompilationError(
-                f"the source of {function.__name__} cannot be found",
-                self.loc,
-                "define it in a file or a notebook cell, not in a string, under %%time or at the bare prompt",
-            ) from None
+            self._definition = Definition(inner)
+        except SourceError as error:
+            raise CompilationError(error.message, error.loc, error.hint) from None
+        self.surroundings: dict[str, Any] = {}
+        """The variables that only the annotations in its body mention."""
+        if "<locals>" in inner.__qualname__ and (sys.version_info >= (3, 14) or inner.__code__.co_flags & POSTPONED):
+            notes = " ".join(re.findall(r"\w\s*:([^=\n]+)=", self._original[1]))
+            self.surroundings = surroundings(inner, re.findall(r"\w+", notes))
+
+    @cached_property
+    def _original(self) -> tuple[int, str]:
+        try:
+            first, lines = self._definition.block
+        except SourceError as error:
+            raise CompilationError(error.message, error.loc, error.hint) from None
         start = next((index for index, line in enumerate(lines) if re.match(r"\s*def\s", line)), None)
         if start is None:
-            raise CompilationError("a kernel must be defined with `def`", self.loc)
-        self.first_line += start
-        self.text = textwrap.dedent("".join(lines[start:]))
-        self._parsed: tuple[str, ast.FunctionDef] | None = None
+            raise CompilationError("a kernel must be defined with `def`", Loc(self.file, first))
+        return first + start, textwrap.dedent("".join(lines[start:]))
+
+    @cached_property
+    def text(self) -> str:
+        return self._original[1]
+
+    @property
+    def first_line(self) -> int:
+        return self._original[0]
 
     @property
     def loc(self) -> Loc:

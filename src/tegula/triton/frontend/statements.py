@@ -24,7 +24,6 @@ from tegula.triton.frontend.trace import Moment, current
 from tegula.triton.frontend.types import constexpr
 from tegula.triton.language.debugging import device_assert
 
-MAX_UNROLLED_STEPS = 1 << 16
 MAX_CALL_DEPTH = 32
 
 # The IR has no jump out of an inlined function or an unrolled loop. There a variable says which jump is under way,
@@ -48,6 +47,8 @@ def inline(source: Source, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
         bound = source.signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{source.function.__name__}(): {error}") from None
+    for name in source.signature.parameters.keys() - bound.arguments.keys():
+        trace.recorder.tape.hold(source.signature.parameters[name].default)
     bound.apply_defaults()
     arguments = {name: settle(plain(value)) for name, value in bound.arguments.items()}
     caller, name = trace.loc, trace.name
@@ -102,8 +103,10 @@ class Frame(Evaluator):
         """The loops around the current statement; None for one that is unrolled."""
 
     def call(self) -> Any:
-        self.trace.dependencies.attribute(self.source, "text")
-        self._run(self.source.tree().body)
+        body = self.source.tree().body
+        self.recorder.tape.hold(fields := vars(self.source))
+        self.recorder.item(fields, "text")
+        self._run(body)
         return self.scope.get(_RESULT)
 
     def _is_jumping(self, *jumps: int) -> bool:
@@ -139,7 +142,8 @@ class Frame(Evaluator):
             self.evaluate(node.value)
 
     def _Assert(self, node: ast.Assert) -> None:
-        device_assert(self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ast.unparse(node.test))
+        test = self.recorder.tested(self.evaluate(node.test))
+        device_assert(test, self.evaluate(node.msg) if node.msg else ast.unparse(node.test))
 
     def _name_after(self, target: ast.expr) -> None:
         if isinstance(target, ast.Name):
@@ -237,6 +241,7 @@ class Frame(Evaluator):
 
     def _For(self, node: ast.For) -> None:
         span = self.evaluate(node.iter)
+        self.locate(node)
         if not isinstance(span, Range):
             return self._unroll(node, span)
         start = Moment()
@@ -295,13 +300,10 @@ class Frame(Evaluator):
     def _unroll(self, node: ast.For, items: Iterable[Any]) -> None:
         if node.orelse:
             raise UnsupportedLanguageConstruct("a loop in a kernel cannot have an `else`")
-        items = iter(items)
-        self.trace.unrolled_steps += getattr(items, "__length_hint__", int)()
-        if self.trace.unrolled_steps > MAX_UNROLLED_STEPS:
-            raise CompileError(f"this unrolls more than {MAX_UNROLLED_STEPS} steps", hint="use range or tl.range")
+        trips = self.trace.unrolling.trips(self.recorder.iterated(items))
         returns, breaks = _has(node.body, ast.Return), _has(node.body, ast.Break)
         self._loops.append(None)
-        for item in items:
+        for item in trips:
             if self._is_jumping(_BREAK, _RETURN, _GONE):
                 break
 
@@ -312,6 +314,7 @@ class Frame(Evaluator):
             jump = tile.to_tensor(self.scope[_JUMP])
             self._branch(ir.equal(jump.expr, _NONE), trip, None)
             self._land(_CONTINUE, returns or breaks)
+        trips.close()
         self._loops.pop()
         self._land(_BREAK, returns)
 

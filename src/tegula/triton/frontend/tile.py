@@ -148,7 +148,12 @@ class tensor:
     __le__, __ge__ = _operator("<="), _operator("<=", swapped=True)
     __eq__: Any = _operator("==")
     __ne__: Any = _operator("!=")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        if self.shape or not isinstance(self.expr, ir.Const) or self.buffer:
+            message = f"a set or a dict cannot look up this {self}, which is known only at run time"
+            raise CompileError(message, hint="compare it, as in `i == 1`, and choose with tl.where")
+        return hash(self.expr.value)
 
 
 def require_numbers(what: str, *values: tensor) -> None:

@@ -8,10 +8,12 @@ from contextvars import ContextVar
 
 from tegula import ir
 from tegula.errors import Loc
+from tegula.frontend.recorder import Recorder
+from tegula.frontend.unrolling import Unrolling
 from tegula.triton.dialect import Dialect
-from tegula.triton.frontend.dependencies import Dependencies
 
 GRID_LIMITS = ((1 << 31) - 1, 65535, 65535)
+MAX_UNROLLED_STEPS = 1 << 16
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -25,10 +27,10 @@ class Trace(ir.Builder):
         axes = list(zip("xyz", GRID_LIMITS, strict=True))
         self.grid = [ir.Var(f"grid_{axis}", ir.INT32, ir.Range(0, most)) for axis, most in axes]
         self.block_ids = [ir.index_var(f"pid_{axis}", most) for axis, most in axes]
-        self.dependencies = Dependencies()
+        self.recorder = Recorder(lambda: self.loc)
         self.name = "tile"
         """What to call the next value: the variable that the current statement assigns."""
-        self.unrolled_steps = 0
+        self.unrolling = Unrolling(MAX_UNROLLED_STEPS, "use range or tl.range")
         self.coordinate_vars: set[ir.Var] = set()
         self.tentative: set[ir.Buffer] = set()
         """Loop-carried fragments that may yet turn out to be formulas, so that no tile op may name them."""

@@ -203,6 +203,9 @@ def _forwarded(function: Callable[..., Any], swapped: bool = False) -> Callable[
 class constexpr:
     """Annotates a parameter or a variable whose value is known while compiling; wraps such a value in a global."""
 
+    CHANGEABLE = ("value",)
+    """What a trace that reads it has to watch."""
+
     def __init__(self, value: Any) -> None:
         self.value = unwrap(value)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tegula import ir
+from tegula.triton import knobs
 from tegula.triton.errors import CompileTimeAssertionFailure
 from tegula.triton.frontend import tile
 from tegula.triton.frontend.arithmetic import truth
@@ -49,7 +50,7 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
 def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
     """Stop the kernel if a condition fails. As in Triton, only under `TRITON_DEBUG=1` or `debug=True`."""
     trace = current()
-    if trace.debug:
+    if trace.debug or knobs.runtime.debug:
         holds = truth(cond) if mask is None else truth(cond) | ~truth(mask)
         with tile.elements(holds.shape) as coords:
             trace.emit(ir.Assert(holds.at(coords), str(msg)))

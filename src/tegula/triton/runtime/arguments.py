@@ -19,7 +19,7 @@ from tegula.runtime.arrays import adapt, is_torch
 from tegula.triton.dialect import Dialect
 from tegula.triton.errors import IntegerOverflow
 from tegula.triton.frontend import types
-from tegula.triton.frontend.parameters import Constant, Descriptor, Kind, One, Several, constant_key
+from tegula.triton.frontend.parameters import Constant, Descriptor, Kind, One, Several, constant_key, key_of
 from tegula.triton.frontend.program import LaunchOptions
 from tegula.triton.frontend.types import Tuple, pointer_type
 from tegula.triton.tools.tensor_descriptor import TensorDescriptor
@@ -139,7 +139,7 @@ def bind($grid, /, {parameters}**$options):
 _USUAL_KEY = (
     "{name}.dtype if ($class := $type({name})) in $tensors"
     " else {name} == 1 if $class is $int and -0x80000000 <= {name} <= 0x7FFFFFFF"
-    " else $class if $class is $float or {name} is None else $params[{num}].kind({name}, $dialect)"
+    " else $class if $class is $float or {name} is None else $key_of($params[{num}].kind({name}, $dialect))"
 )
 _CONSTANT_KEY = "{name} if $type({name}) is $int else $constant_key({name})"
 
@@ -174,7 +174,12 @@ def generate_binder(
         meta=", ".join(f"{param.name!r}: {param.name}" for param in params),
         action=f"$kernel.launch($grid, {names})" if launches else f"$kernel, $grid, ({names})",
     )
-    known: dict[str, Any] = {"tensors": _TENSOR_CLASSES, "constant_key": constant_key, "tracing": tracing}
+    known: dict[str, Any] = {
+        "tensors": _TENSOR_CLASSES,
+        "constant_key": constant_key,
+        "key_of": key_of,
+        "tracing": tracing,
+    }
     known.update(vars(builtins), kernels=kernels, specialize=specialize, params=params, dialect=dialect)
     namespace = {_PREFIX + word: known[word] for word in re.findall(r"\$(\w+)", text) if word in known}
     exec(compile(text.replace("$", _PREFIX), f"<arguments of {name}>", "exec"), namespace)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -19,20 +20,16 @@ if TYPE_CHECKING:
     from tegula.triton.runtime.specialization import Specialization
 
 
-def build(
-    function: JITFunction, kinds: Sequence[Kind], options: LaunchOptions, work: Callable[[], Specialization]
-) -> Specialization:
-    """Translate a kernel, between `jit_cache_hook` and `jit_post_compile_hook`."""
+@contextmanager
+def building(function: JITFunction, kinds: Sequence[Kind], options: LaunchOptions) -> Iterator[None]:
+    """Call `jit_cache_hook` before a kernel is translated, and `jit_post_compile_hook` after."""
     before, after = knobs.runtime.jit_cache_hook, knobs.runtime.jit_post_compile_hook
-    if not (before or after):
-        return work()
-    told = _description(function, kinds, options)
+    told = _description(function, kinds, options) if before or after else {}
     if before and before(**told):
         raise TritonError(f"jit_cache_hook asks to skip the compilation of {function.__name__}, which is not supported")
-    kernel = work()
+    yield
     if after:
         after(**told)
-    return kernel
 
 
 def _description(function: JITFunction, kinds: Sequence[Kind], options: LaunchOptions) -> dict[str, Any]:

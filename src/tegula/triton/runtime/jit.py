@@ -11,12 +11,14 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from tegula.errors import ArgumentError
+from tegula.frontend.origins import passes_arguments_on
+from tegula.frontend.values import Memo
 from tegula.runtime import tracing
 from tegula.triton import dialect, knobs
 from tegula.triton.compiler.compiler import CompiledKernel
 from tegula.triton.errors import UnsupportedLanguageConstruct
 from tegula.triton.frontend import types
-from tegula.triton.frontend.parameters import Kind
+from tegula.triton.frontend.parameters import Kind, key_of
 from tegula.triton.frontend.program import LaunchOptions, trace_kernel
 from tegula.triton.frontend.source import Source
 from tegula.triton.frontend.statements import inline
@@ -111,6 +113,7 @@ class KernelInterface:
         return cls
 
 
+@passes_arguments_on
 class JITFunction(KernelInterface):
     """A kernel, or a function that kernels call. Its text is `src`, which may be replaced."""
 
@@ -146,8 +149,8 @@ class JITFunction(KernelInterface):
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
         self.launch_metadata = launch_metadata
         self.pre_run_hooks: list[Callable[..., Any]] = []
-        self._by_key: dict[Hashable, Specialization] = {}
-        self._by_kinds: dict[Hashable, Specialization] = {}
+        self._by_key = Memo[Specialization]()
+        self._by_kinds = Memo[Specialization]()
 
     def __repr__(self) -> str:
         return f"JITFunction({self.fn.__module__}:{self.fn.__qualname__})"
@@ -220,16 +223,18 @@ class JITFunction(KernelInterface):
             raise UnsupportedLanguageConstruct(
                 "a kernel cannot take *args or **kwargs", self._source.loc, "pass a tuple"
             )
-        return generate_binder(self.__name__, self.params, self.dialect, self._by_key, self._specialize, launches)
+        return generate_binder(
+            self.__name__, self.params, self.dialect, self._by_key.entries, self._specialize, launches
+        )
 
     def _specialize(self, key: Hashable, args: Sequence[Any], options: dict[str, Any]) -> Specialization:
         """The kernel for arguments whose quick key is new or out of date. Several keys may lead to one kernel."""
         kinds = tuple(param.kind(arg, self.dialect) for param, arg in zip(self.params, args, strict=True))
-        exact = kinds, self._options(options)
-        if (kernel := self._by_kinds.get(exact)) is None or not kernel.is_current():
-            kernel = self._by_kinds[exact] = hooks.build(self, *exact, lambda: self.build(kinds, options))
-        self._by_key[key] = kernel
-        return kernel
+        exact = tuple(map(key_of, kinds)), (chosen := self._options(options))
+        if (kernel := self._by_kinds.entries.get(exact)) is None or not kernel.is_current():
+            with hooks.building(self, kinds, chosen):
+                kernel = self._by_kinds.add(exact, self.build(kinds, options, is_repeat=kernel is not None))
+        return self._by_key.add(key, kernel)
 
     def _options(self, given: Mapping[str, Any]) -> LaunchOptions:
         if unknown := sorted(given.keys() - _OPTIONS):
@@ -237,16 +242,21 @@ class JITFunction(KernelInterface):
         options = {name: types.unwrap(value) for name, value in given.items() if value is not None}
         return LaunchOptions(**{"debug": self.debug, "enable_fp_fusion": knobs.language.default_fp_fusion, **options})
 
-    def build(self, kinds: Sequence[Kind], options: Mapping[str, Any], target: str | None = None) -> Specialization:
+    def build(
+        self, kinds: Sequence[Kind], options: Mapping[str, Any], target: str | None = None, is_repeat: bool = False
+    ) -> Specialization:
         """Translate the kernel for some kinds of argument. Machine code is made when it is first needed."""
         chosen = self._options(options)
         opaque = [
             param.name for param in self.params if param.do_not_specialize or param.do_not_specialize_on_alignment
         ]
-        traced = trace_kernel(self._source, dict(zip(self.arg_names, kinds, strict=True)), chosen, self.dialect, opaque)
+        traced = trace_kernel(
+            self._source, dict(zip(self.arg_names, kinds, strict=True)), chosen, self.dialect, opaque, is_repeat
+        )
         return Specialization(traced, kinds, chosen, target)
 
 
+@passes_arguments_on
 def jit(
     fn: Callable[..., Any] | None = None,
     *,

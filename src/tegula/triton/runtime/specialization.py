@@ -10,16 +10,10 @@ from tegula.errors import ArgumentError, CompileError
 from tegula.runtime import Launcher, Options
 from tegula.triton.compiler.compiler import CompiledKernel
 from tegula.triton.errors import as_triton_error
-from tegula.triton.frontend.parameters import Kind
+from tegula.triton.frontend.parameters import Constant, Kind
 from tegula.triton.frontend.program import LaunchOptions, Traced
 
 _LAUNCH = """\
-def is_current():
-    try:
-        return {current}
-    except Exception:
-        return False
-
 def arguments(grid, {names}):
     return (*whole_grid(grid), {sources})
 
@@ -61,19 +55,18 @@ class Specialization:
     """Takes a grid and every argument in order."""
     arguments: Callable[..., tuple[Any, ...]]
     """Takes the same, and gives what `launcher` takes."""
-    is_current: Callable[[], bool]
-    """Whether the globals and helpers that it was built from are unchanged."""
 
     def __init__(self, traced: Traced, kinds: Sequence[Kind], options: LaunchOptions, target: str | None) -> None:
-        self.program, self.kinds, self.options = traced.program, kinds, options
+        self.program, self.options, self.is_current = traced.program, options, traced.is_fresh
+        self.are_constant = [isinstance(kind, Constant) for kind in kinds]
         switches = Options(contract=options.enable_fp_fusion, max_registers=options.maxnreg or 0)
         self.launcher = Launcher(traced.program, switches, target)
         namespace = {"launcher": self.launcher, "compiled": _Compiled(self), "whole_grid": _whole_grid}
         namespace.update(CompileError=CompileError, as_triton_error=as_triton_error)
-        names, current = ", ".join(f"a{place}" for place in range(len(kinds))), traced.dependencies.test(namespace)
-        text = _LAUNCH.format(current=current, names=names, sources=", ".join(traced.sources))
+        names = ", ".join(f"a{place}" for place in range(len(kinds)))
+        text = _LAUNCH.format(names=names, sources=", ".join(traced.sources))
         exec(compile(text, f"<launch of {self.program.name}>", "exec"), namespace)
-        vars(self).update({name: namespace[name] for name in ("launch", "arguments", "is_current")})
+        vars(self).update({name: namespace[name] for name in ("launch", "arguments")})
 
     def compile(self, *arguments: Any) -> CompiledKernel:
         """Compile for what the launcher takes or, with nothing, for a launch that allows every fast path."""

@@ -1,0 +1,1 @@
+"""What the front ends share: reading a function's source, and knowing when a trace is out of date."""
