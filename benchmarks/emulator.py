@@ -1,4 +1,4 @@
-"""How long the emulator takes to compile and to run kernels, with every check on.
+"""How long the emulator takes to compile and to run kernels, and how much longer it runs them with `--strict`.
 
 python benchmarks/emulator.py
 """
@@ -7,6 +7,7 @@ import os
 import statistics
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +27,50 @@ def scale_and_add(size, factor):
 
     a, b = np.arange(size, dtype="f") % 64, np.zeros(size, "f")
     return main.program, (a, b), a * factor + 1
+
+
+def update_in_place(size, factor):
+    """Does nothing but read and write global memory, all of which has to be watched."""
+
+    @T.prim_func
+    def main(a: T.Tensor((size,), "float32")):
+        with T.Kernel(size // 16384, threads=128) as block:
+            for step in T.serial(16):
+                for i in T.Parallel(1024):
+                    place = (block * 16 + step) * 1024 + i
+                    a[place] = factor - a[place]
+
+    a = np.arange(size, dtype="f") % 64
+    return main.program, (a,), factor - a
+
+
+def count_atomically(size, factor):
+    @T.prim_func
+    def main(keys: T.Tensor((size,), "int32"), counts: T.Tensor((256,), "int32")):
+        with T.Kernel(size // 1024, threads=128) as block:
+            for i in T.Parallel(1024):
+                T.atomic_add(counts[keys[block * 1024 + i]], factor)
+
+    keys = np.random.default_rng(0).integers(0, 256, size, np.int32)
+    return main.program, (keys, np.zeros(256, np.int32)), np.bincount(keys) * factor
+
+
+def sum_under_a_lock(size, factor):
+    @T.prim_func
+    def main(a: T.Tensor((size,), "float32"), lock: T.Tensor((1,), "int32"), sums: T.Tensor((1024,), "float32")):
+        with T.Kernel(size // 1024, threads=128) as block:
+            if T.get_thread_binding() == 0:
+                while T.atomic_max(lock[0], 1, memory_order="acquire", return_prev=True) == 1:
+                    pass
+            T.sync_threads()
+            for i in T.Parallel(1024):
+                sums[i] += a[block * 1024 + i] * factor
+            T.sync_threads()
+            if T.get_thread_binding() == 0:
+                T.atomic_store(lock[0], 0, memory_order="release")
+
+    a = np.arange(size, dtype="f") % 61
+    return main.program, (a, np.zeros(1, np.int32), np.zeros(1024, "f")), a.reshape(-1, 1024).sum(0) * factor
 
 
 def gemm(size, factor):
@@ -55,18 +100,25 @@ def timed(work):
 
 
 def measure(problem, size, target, factor):
-    """A first call, of a kernel that no cache has seen since `factor` is in it, and then a second."""
+    """A first call, of a kernel that no cache has seen since `factor` is in it, then a second, and a strict one."""
     program, arguments, expected = problem(size, factor)
     launcher = Launcher(program, target=target)
-    first, second = (timed(lambda: launcher(*arguments)) for _ in range(2))
-    np.testing.assert_array_equal(arguments[-1], expected)
-    return *first, *second
+    times = []
+    for strict in "001":
+        os.environ["TEGULA_STRICT"] = strict
+        copies = [array.copy() for array in arguments]
+        times += timed(partial(launcher, *copies))
+        np.testing.assert_array_equal(copies[-1], expected)
+    return *times, times[-1] / times[-3]
 
 
 def main():
     cases = [
         ("1,024 elements, scaled", scale_and_add, 1024, "emulator"),
         ("1,048,576 elements, scaled", scale_and_add, 1 << 20, "emulator"),
+        ("4,194,304 elements, in place", update_in_place, 1 << 22, "emulator"),
+        ("1,048,576 atomic additions", count_atomically, 1 << 20, "emulator"),
+        ("1,024 blocks under one lock", sum_under_a_lock, 1 << 20, "emulator"),
         ("256x256x256 GEMM, sm_90a", gemm, 256, "emulator"),
         ("256x256x256 GEMM, sm_80", gemm, 256, "emulator:sm_80"),
         ("1024x1024x1024 GEMM, sm_90a", gemm, 1024, "emulator"),
@@ -74,11 +126,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         store.set_root(folder)
         print("first kernel, with the emulator's own library: {:.1f} s ({:.1f} s)".format(*measure(*cases[0][1:], 0)))
-        print(f"{'median seconds (of the processor)':34}{'compile and run':>18}{'run':>18}")
+        print(f"{'median seconds (of the processor)':34}{'compile and run':>18}{'run':>18}{'strict run':>18}   ratio")
         for name, *case in cases:
             rows = [measure(*case, factor) for factor in range(2, 2 + REPEATS)]
             medians = map(statistics.median, zip(*rows, strict=True))
-            print("{:34}{:10.3f} ({:.3f}){:10.3f} ({:.3f})".format(name, *medians), flush=True)
+            print(("{:34}" + "{:10.3f} ({:.3f})" * 3 + "{:8.1f}").format(name, *medians), flush=True)
 
 
 if __name__ == "__main__":

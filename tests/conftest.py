@@ -26,7 +26,7 @@ def pytest_configure(config):
     if unknown := set(config.getoption("targets").split(",")) - set(TARGETS):
         raise pytest.UsageError(f"--targets takes some of {', '.join(TARGETS)}, not {', '.join(sorted(unknown))}")
     os.environ["TEGULA_VERIFY"] = "1"
-    for name in ("TEGULA_TARGET", "TEGULA_TRITON"):
+    for name in ("TEGULA_TARGET", "TEGULA_TRITON", "TEGULA_STRICT"):
         os.environ.pop(name, None)
     if hasattr(config, "workerinput"):  # a worker of pytest-xdist inherits the folder
         return
@@ -54,12 +54,14 @@ def has_gpu():
 
 
 @pytest.fixture
-def target(request):
-    """The name of a target, which every launch in the test then uses."""
+def target(request, monkeypatch):
+    """The name of a target, which every launch in the test then uses. The emulator is strict."""
     from tegula.runtime import use_target
 
     if request.param.startswith("cuda") and not has_gpu():
         pytest.skip("no GPU")
+    if request.param.startswith("emulator"):
+        monkeypatch.setenv("TEGULA_STRICT", "1")
     with use_target(request.param):
         yield request.param
 

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 WARP = 32
 WARPGROUP = 128
 SHARED_RESERVED = 1024
 """The shared memory that the driver keeps for each block."""
+STRICT = "TEGULA_STRICT"
+
+
+def is_strict() -> bool:
+    """Whether races in global memory are to be reported, which only the emulator can do."""
+    return os.environ.get(STRICT, "") not in ("", "0")
 
 
 @dataclass(frozen=True)

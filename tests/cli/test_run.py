@@ -24,6 +24,20 @@ def test_auto_falls_back_to_the_cpu_and_says_so(run_script):
     assert done.stderr.count("no GPU was found") == 1
 
 
+def test_strict_chooses_the_emulator_and_reports_a_race(run_script):
+    script = """
+        import numpy, triton, triton.language as tl
+
+        @triton.jit
+        def sign(out):
+            tl.store(out, tl.program_id(0))
+
+        sign[(2,)](numpy.zeros(1, "int32"))
+    """
+    done = run_script(script, "--strict")
+    assert done.returncode == 1 and "script.py:6: race on element 0 of global buffer `out`" in done.stderr
+
+
 def test_a_module_runs_under_its_other_name(run_tegula):
     done = run_tegula("run", "--target", "cpu", "-m", "tilelang.tools.compile_only", "--help")
     assert done.returncode == 0 and "--output_file" in done.stdout
@@ -36,7 +50,12 @@ def test_a_traceback_holds_only_the_scripts_frames(run_script):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([], "name a script"), (["absent.py"], "no script 'absent.py'"), (["--target", "tpu", "x"], "not one of auto")],
+    [
+        ([], "name a script"),
+        (["absent.py"], "no script 'absent.py'"),
+        (["--target", "tpu", "x"], "not one of auto"),
+        (["--strict", "--target", "cpu", __file__], "finds races on the emulator, and cannot on the target cpu"),
+    ],
 )
 def test_bad_command_lines(words, message, capsys):
     with pytest.raises(SystemExit, match="2"):

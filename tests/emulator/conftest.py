@@ -165,7 +165,8 @@ def _map_fields(tensor_map, addresses):
 
 
 @pytest.fixture
-def rig(request):
-    """Makes a `Rig`, for the test's target if it has one."""
+def rig(request, monkeypatch):
+    """Makes a `Rig`, for the test's target if it has one. Its launches are strict."""
+    monkeypatch.setenv("TEGULA_STRICT", "1")
     target = request.getfixturevalue("target") if "target" in request.fixturenames else "emulator"
     return lambda *args, **fields: Rig(*args, target=target, **fields)

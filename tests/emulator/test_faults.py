@@ -426,6 +426,7 @@ def test_a_fault_is_reported_and_its_twin_is_quiet(rig, monkeypatch, write, patt
 )
 def test_a_check_can_be_turned_off(rig, monkeypatch, write, word):
     monkeypatch.setenv("TEGULA_EMULATOR_ALLOW", word)
+    monkeypatch.delenv("TEGULA_STRICT")
     write(k := rig(32 if word == "unwritten" else 64), 1)
     assert -1 in k.run()["out"]  # what shared memory starts with
 

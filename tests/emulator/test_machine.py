@@ -70,7 +70,8 @@ def test_a_lock_in_shared_memory_orders_what_it_guards(rig, monkeypatch):
         assert set(k.run()["total"]) == {sum(range(64))}
 
 
-def test_a_loop_of_plain_loads_and_fences_lets_others_run(rig):
+def test_a_loop_of_plain_loads_and_fences_lets_others_run(rig, monkeypatch):
+    monkeypatch.delenv("TEGULA_STRICT")  # to which it is a race
     k = rig(2)
     flag = k.output("flag", np.int32, 1)
     with k.while_(flag[0] + k.tid < 1):

@@ -12,18 +12,24 @@ import sys
 from tegula import dropin
 from tegula.cli.program import add_program, named_program
 from tegula.errors import ToolchainError
-from tegula.targets import GPUS
+from tegula.targets import GPUS, STRICT, is_strict
 
 _ARCHS = sorted({name for gpu in GPUS.values() for name in (gpu.arch, f"sm_{gpu.capability}")})
 TARGETS = ["auto", "cpu", "cuda", "emulator", *(f"{kind}:{arch}" for kind in ("cuda", "emulator") for arch in _ARCHS)]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "tegula run [--target TARGET] [--triton {1,3}] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "tegula run [--target TARGET] [--strict] [--triton {1,3}] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.add_argument(
         "--target",
         default=os.environ.get("TEGULA_TARGET") or "auto",
         help="auto, cuda, cpu or emulator; cuda:sm_80 and emulator:sm_80 choose an architecture (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        default=is_strict(),
+        help="report races in global memory too; kernels then run on the emulator, which alone can see them",
     )
     parser.add_argument("--triton", choices=["1", "3"], help="the version of Triton's language (default: 3)")
     add_program(parser)
@@ -32,12 +38,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.target not in TARGETS:
         arguments.refuse(f"the target {arguments.target!r} is not one of {', '.join(TARGETS)}")
-    program, target = named_program(arguments), _settle(arguments.target)
+    if arguments.strict and not arguments.target.startswith(("auto", "emulator")):
+        arguments.refuse(
+            f"--strict ({STRICT}) finds races on the emulator, and cannot on the target {arguments.target}"
+        )
+    asked = "emulator" if arguments.strict and arguments.target == "auto" else arguments.target
+    program, target = named_program(arguments), _settle(asked)
     environment = dropin.environment(os.environ) | {"TEGULA_TARGET": target}
+    if arguments.strict:
+        environment[STRICT] = "1"
     if arguments.triton:
         environment["TEGULA_TRITON"] = arguments.triton
     if dropin.runs_on_host(target):
-        why = "no GPU was found, so " if arguments.target == "auto" else ""
+        why = "no GPU was found, so " if asked == "auto" else ""
         where = "CPU" if target == "cpu" else "emulator"
         print(f'tegula: {why}kernels run on the {where}, and "cuda" tensors are served from the CPU', file=sys.stderr)
     sys.stderr.flush()

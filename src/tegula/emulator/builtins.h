@@ -131,6 +131,7 @@ template <class T, class Change> TG_FN T tg_update(T* place, Change change) {
   tg_about_to_update(place, sizeof(T));
   const T old = *place;
   *place = change(old);
+  tg_written();
   return old;
 }
 

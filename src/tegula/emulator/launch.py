@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from tegula import ir
 from tegula.errors import KernelFault, LaunchError, Loc, describe
-from tegula.targets import SM_90
+from tegula.targets import SM_90, is_strict
 from tegula.toolchain import host, store
 
 MULTIPROCESSORS = 4
@@ -69,6 +69,7 @@ class _Launch(ctypes.Structure):
         ("grid", c_uint32 * 3),
         *((name, c_uint32) for name in ("threads", "shared_bytes", "cluster", "cooperative", "multiprocessors")),
         *((f"allows_{what}", c_uint32) for what in _ALLOWANCES),
+        ("strict", c_uint32),
         ("seed", c_uint64),
     )
 
@@ -131,7 +132,7 @@ class Module:
             arguments.append(struct.pack("d", value) if is_float else struct.pack("Q", int(value) % 2**64))
         spans = (_Span * len(tensors))()
         spans[:] = [_Span(name.encode(), first, min(end, 2**64 - 1)) for name, first, end in tensors]
-        sizes = threads, shared_bytes, cluster, cooperative, MULTIPROCESSORS, *_allowed()
+        sizes = threads, shared_bytes, cluster, cooperative, MULTIPROCESSORS, *_allowed(), is_strict()
         wanted = _Launch(self._program, b"".join(arguments), spans, len(spans), tuple(grid), *sizes, _seed())
         report = _Report()
         with _one_at_a_time:
@@ -171,6 +172,8 @@ def _allowed() -> list[bool]:
     named = os.environ.get("TEGULA_EMULATOR_ALLOW", "").replace(",", " ").split()
     if unknown := set(named) - set(_ALLOWANCES):
         raise LaunchError(f"TEGULA_EMULATOR_ALLOW takes {' and '.join(_ALLOWANCES)}, not {', '.join(sorted(unknown))}")
+    if "races" in named and is_strict():
+        raise LaunchError("--strict (TEGULA_STRICT) looks for races, and TEGULA_EMULATOR_ALLOW=races turns that off")
     return [what in named for what in _ALLOWANCES]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from tegula import ir
@@ -23,7 +23,7 @@ _HERE = Path(__file__).parent
 _FLAGS = ("-std=gnu++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables")
 _LINKING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", "-lgcc", "-Wl,-Bsymbolic")
 _ABOUT_ASSEMBLY = re.compile(r"\basm\b|[Aa]ssembl|constraint")
-_ATOMIC_USES: dict[str, Use] = {"load": "ATOMIC_READS", "store": "ATOMIC_WRITES"}
+_ATOMIC_USES: dict[str, Use] = {"load": "ATOMIC_READS", "store": "ATOMIC_WRITES", "exchange": "ATOMIC_WRITES"}
 
 
 def compile_kernel(kernel: ir.Kernel, checked: bool) -> bytes:
@@ -100,6 +100,8 @@ class _HostPrinter(CudaPrinter):
         self._target: Manner | None = None
         """How the statement uses the address that is being printed."""
         self._statement: ir.Stmt | None = None
+        self._atomic_written: ir.Atomic | None = None
+        """The program's own atomic, which may be printed as a loop of others."""
 
     def declare(self, buffer: ir.Buffer, name: str) -> None:
         super().declare(buffer, name)
@@ -110,13 +112,17 @@ class _HostPrinter(CudaPrinter):
         self._statement = stmt
         if isinstance(stmt, ir.Assert):
             self._mark_site()
-        if not isinstance(stmt, ir.Store):
+        if not isinstance(stmt, ir.Store | ir.Atomic):
             super().statement(stmt)
             return
-        self._target = manner = _manner(stmt.target)
+        outer = self._atomic_written
+        if isinstance(stmt, ir.Store):
+            self._target = _manner(stmt.target)
+        else:
+            self._atomic_written = outer or stmt
         super().statement(stmt)
-        self._target = None
-        if self._checked and manner.use == "WRITES" and stmt.target.buffer.scope is ir.Scope.SHARED:
+        self._target, self._atomic_written = None, outer
+        if self._checked and stmt.target.buffer.scope is not ir.Scope.LOCAL:
             self.line("tg_written();")
 
     def call(self, stmt: ir.Call) -> None:
@@ -174,15 +180,25 @@ class _HostPrinter(CudaPrinter):
     def _pointer(self, address: ir.Address, operands: Sequence[Code]) -> str:
         stmt, manner = self._statement, Manner()
         if isinstance(stmt, ir.Atomic):
-            releases = stmt.order not in ("relaxed", "acquire")
-            use = _ATOMIC_USES.get(stmt.op, "ATOMIC_UPDATES")
-            manner = Manner("ATOMIC_WRITES" if stmt.op == "exchange" else use, stmt.result is not None, releases)
+            manner = Manner(
+                _ATOMIC_USES.get(stmt.op, "ATOMIC_UPDATES"),
+                polls=stmt.result is not None,
+                observes=(self._atomic_written or stmt).result in self._used,
+                acquires=stmt.order not in ("relaxed", "release") and stmt.op != "store",
+                releases=stmt.order not in ("relaxed", "acquire"),
+                replaces=stmt.op == "store",
+                block_only=stmt.reach == "cta",
+            )
         self._target = manner
         element = self._element(address, operands)
         if self.is_scalar(address.buffer) and address.buffer.origin is None and manner.use == "POINTS":
             element = self.element(address, syntax.prefix("&", element), Code("0"))
         self._target = None
         return str(element) if manner.use == "POINTS" else f"&{element}"
+
+    @cached_property
+    def _used(self) -> set[ir.Var]:
+        return {var for stmt in ir.walk(self.kernel.body) for expr in ir.expressions(stmt) for var in expr.vars}
 
     def _mark_site(self) -> None:
         self.line(f"tg_now.site = {self.sites.add(self.loc)};")
@@ -193,5 +209,7 @@ def _manner(access: ir.Access) -> Manner:
     reads = isinstance(access, ir.Load)
     volatile = memory.qualifier(access) in ("volatile", "cv") and access.buffer.scope is not ir.Scope.LOCAL
     if volatile or (access.buffer.dtype.bits < 8 and access.buffer.scope is ir.Scope.SHARED):
-        return Manner("ATOMIC_READS" if reads else "ATOMIC_WRITES", polls=volatile and reads)
+        if reads:
+            return Manner("ATOMIC_READS", polls=volatile, observes=volatile)
+        return Manner("ATOMIC_WRITES", replaces=True)
     return Manner("READS" if reads else "WRITES")

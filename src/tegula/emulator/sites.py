@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 from tegula import ir
@@ -15,15 +15,21 @@ Use = Literal["POINTS", "READS", "WRITES", "ATOMIC_READS", "ATOMIC_WRITES", "ATO
 
 _LARGEST_GRANULE = 4
 _MOST_REGISTERS = 256
+_COPIES = ("move", "load_global", "store_global", "reduce_add", "cp_async")
+"""The intrinsics that write only where their first argument points."""
 
 
 @dataclass(frozen=True)
 class Manner:
-    """How a site accesses its buffer. The fields are those of `tg_site`."""
+    """How a site accesses its buffer. The fields are those of `tg_site` and its `tg_manner`."""
 
     use: Use = "POINTS"
     polls: bool = False
+    observes: bool = False
+    acquires: bool = False
     releases: bool = False
+    replaces: bool = False
+    block_only: bool = False
 
 
 class Sites:
@@ -43,6 +49,9 @@ class Sites:
         self._rows: list[str] = []
         self._locs: list[Loc] = []
         self._granule = _LARGEST_GRANULE
+        self._written = sorted({self._anchor(address) for stmt in statements for address in self._targets(stmt)})
+        self._observes = any(isinstance(stmt, ir.Extern) or _is_volatile_copy(stmt) for stmt in statements)
+        self._repeatable = not any(isinstance(stmt, ir.Extern | ir.Print) for stmt in statements)
 
     def add(self, loc: Loc, buffer: ir.Buffer | None = None, manner: Manner = Manner()) -> int:
         """A new site: an access to a buffer or, without one, a call."""
@@ -50,7 +59,9 @@ class Sites:
         size = 1 if buffer is None else buffer.dtype.bytes_for(1)
         if buffer is not None and buffer.scope is ir.Scope.SHARED:
             self._granule = min(self._granule, size)
-        self._rows.append(f"{{{number}, {size}, TG_{manner.use}, {manner.polls:d}, {manner.releases:d}}},")
+        self._observes |= manner.observes and buffer is not None and buffer.scope is ir.Scope.GLOBAL
+        flags = ", ".join(f"{flag:d}" for flag in astuple(manner)[1:])
+        self._rows.append(f"{{{number}, {size}, TG_{manner.use}, {flags}}},")
         self._locs.append(loc)
         return len(self._rows) - 1
 
@@ -58,12 +69,14 @@ class Sites:
         """The C++ that defines what `Module` looks for. It goes after the definition of `tg_entry`."""
         buffers = ir.buffers(self._kernel.body)
         local_bytes = sum(each.nbytes for each in buffers if each.scope is ir.Scope.LOCAL and each.origin is None)
-        fields = f"{len(self._buffers)}, {self._granule}, {local_bytes}, {_registers(self._kernel)}, {checked:d}"
+        sizes = len(self._buffers), len(self._written), self._granule, local_bytes, _registers(self._kernel)
+        fields = ", ".join(f"{field:d}" for field in (*sizes, self._observes, self._repeatable, checked))
         kinds = "".join("d" if var.dtype.is_float else "q" for var in ir.launch_vars(self._kernel))
         return [
             "\n".join(["static const tg_buffer tg_buffers[] = {", *map(self._describe, self._buffers), "{}};"]),
             "\n".join(["static const tg_site tg_sites[] = {", *self._rows, "{}};"]),
-            f"tg_program tg_kernel = {{tg_entry, tg_buffers, tg_sites, {fields}}};",
+            f"static const int tg_targets[] = {{{', '.join(map(str, [*self._written, 0]))}}};",
+            f"tg_program tg_kernel = {{tg_entry, tg_buffers, tg_sites, tg_targets, {fields}}};",
             f'const char* tg_argument_kinds = "{kinds}";',
             f"const char* tg_lines = {syntax.string(self._lines())};",
         ]
@@ -76,6 +89,20 @@ class Sites:
         else:
             fields = 0, buffer.nbytes, buffer in self.multiplied
         return "{{{}, TG_{}, {}, {}, {:d}}},".format(syntax.string(buffer.name), buffer.scope.name, *fields)
+
+    def _targets(self, stmt: ir.Stmt) -> list[ir.Expr]:
+        """Addresses in the tensors that a statement may write."""
+        match stmt:
+            case ir.Call("tma_store", (handle, *_)):
+                return [each.address for each in self._kernel.tensor_maps if each.var is handle]
+            case ir.Call(name, (ir.Address(buffer), *_)) if name in _COPIES:
+                roots = {buffer.root}
+            case ir.Extern(_, args):  # it may be given a pointer as a number
+                numbers = [arg for arg in args if arg.dtype is ir.ADDRESS and self._anchor(arg) >= 0]
+                return [*numbers, *(root.base for root in ir.own_effects(stmt).writes if root.base is not None)]
+            case _:
+                roots = set(ir.own_effects(stmt).writes)
+        return [root.base for root in roots if root.base is not None]
 
     def _anchor(self, address: ir.Expr) -> int:
         """The argument from which a global address is computed by adding offsets, or -1 if it is not."""
@@ -94,6 +121,10 @@ class Sites:
         places = {loc: number for number, loc in enumerate(dict.fromkeys([*self._locs, self._kernel.loc]))}
         sites = [places[loc] for loc in (*self._locs, self._kernel.loc)]
         return json.dumps({"sites": sites, "places": [_chain(loc) for loc in places]}, separators=(",", ":"))
+
+
+def _is_volatile_copy(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.name == "load_global" and not {"volatile", "cv"}.isdisjoint(stmt.params)
 
 
 def _registers(kernel: ir.Kernel) -> int:

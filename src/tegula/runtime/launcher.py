@@ -129,6 +129,8 @@ class Launcher:
                 arrays += [(param, view)] if isinstance(view, Array) else []
             dtypes.append(dtype)
         where = placement.choose(self.target, [array.device for _, array in arrays], running)
+        if running:
+            placement.warn_if_unchecked(self.program.name, where)
         for param, array in arrays if running else ():
             self._check_place(param, array, where)
         # PyTorch's tensors need no adapter, so long as they are where they say that they are.

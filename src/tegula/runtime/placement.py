@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from functools import cache
 from tegula.compiler import Target
 from tegula.errors import ToolchainError
 from tegula.runtime.arrays import adapt
-from tegula.targets import GPUS, SHARED_RESERVED, SM_80, SM_90, Gpu
+from tegula.targets import GPUS, SHARED_RESERVED, SM_80, SM_90, STRICT, Gpu, is_strict
 from tegula.toolchain import driver
 
 VARIABLE = "TEGULA_TARGET"
@@ -75,6 +76,13 @@ def choose(asked: str | None, devices: list[str], running: bool = True) -> Place
     if not running and target.gpu and not _runs_on(target.gpu, device):
         return Place(target)
     return Place(Target("cuda", _fit(target.gpu, device)), index)
+
+
+def warn_if_unchecked(name: str, place: Place) -> None:
+    """Say so where a kernel runs out of reach of the checks that were asked for."""
+    if is_strict() and place.target.kind != "emulator":
+        problem = f"{STRICT} is set, but `{name}` runs on the target {place.target.kind}, where no race is looked for"
+        warnings.warn(f"{problem}: use the target emulator", RuntimeWarning, stacklevel=1)
 
 
 def locate(*args: object, target: str | None = None) -> Place:

@@ -22,23 +22,35 @@ struct tg_buffer {
   bool special;  // shared: code that is not checked may write it; local: warpgroup products use it
 };
 
+// What an atomic or volatile access does besides reading or writing.
+struct tg_manner {
+  bool observes;    // the program uses the value that it finds
+  bool acquires;    // it sees what was released through that value
+  bool releases;    // what the thread did before is visible to whoever sees this
+  bool replaces;    // it is a store, which passes on nothing that others released there
+  bool block_only;  // its scope is the block
+};
+
 // A place in the kernel's text where it accesses a buffer or calls an intrinsic.
 struct tg_site {
   int buffer;  // or -1
   int element_bytes;
   tg_use use;
-  bool polls;     // the thread may be waiting for another to change the value
-  bool releases;  // what the thread did before is visible to whoever sees this
+  bool polls;  // the thread may be waiting for another to change the value
+  tg_manner manner;
 };
 
 struct tg_program {
   void (*entry)(const unsigned long long* arguments);
   const tg_buffer* buffers;
   const tg_site* sites;
-  int buffer_count;
+  const int* written;  // for each global buffer or tensor map that it may write, the `position`
+  int buffer_count, written_count;
   int granule;  // the least bytes that one access to shared memory covers
   int local_bytes;
-  int registers;  // that each thread starts with, if the kernel hands them over between warps
+  int registers;    // that each thread starts with, if the kernel hands them over between warps
+  bool observes;    // whether any atomic or volatile access to global memory does
+  bool repeatable;  // whether all that it does is to change memory, by accesses that are checked
   bool checked;
 };
 
@@ -56,10 +68,10 @@ struct tg_tensor_map {
 extern "C" {
 extern tg_state tg_now;
 
-// Checks an access and gives its address. A write to shared memory must be followed by `tg_written`.
+// Checks an access and gives its address. Unless it is local, a write or an update is followed by `tg_written`.
 void* tg_access(const void* array, long long index, int site);
 void tg_written();
-// For an atomic in the user's C++.
+// For an atomic in the user's C++, which is followed by `tg_written` too.
 void tg_about_to_update(const void* address, int bytes);
 void tg_assert_failed(const char* message, const char* file, int line);
 

@@ -82,6 +82,7 @@ void try_cluster_barrier(Cluster& cluster) {
 struct {
   u64 missing;
   std::vector<Thread*> waiters;
+  EventId gathered, passed;
 } grid_barrier;
 
 u64 blocks_in_grid() { return u64(launch.grid.x) * launch.grid.y * launch.grid.z; }
@@ -147,11 +148,14 @@ void tg_model_grid_sync() {
   if (current->index == 0) {
     grid_barrier.waiters.push_back(current);
     current->state = Thread::WAITING;
+    if (strict) grid_barrier.gathered = release(grid_barrier.gathered, false);
     if (--grid_barrier.missing == 0) {
+      grid_barrier.passed = grid_barrier.gathered;
       grid_barrier.missing = blocks_in_grid();
       wake_all(grid_barrier.waiters);
     }
     wait_for("the rest of the grid to reach its barrier");
+    if (strict) acquire(grid_barrier.passed, false);
   }
   meet_block(false);
 }

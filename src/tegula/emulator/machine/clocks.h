@@ -6,25 +6,25 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <vector>
 
 enum Kind { NOTHING, READ, WRITE, ATOMIC_READ, ATOMIC_WRITE, ASYNC_READ, ASYNC_WRITE };
 
-// One access to shared memory.
+// One access, as its cluster knows it.
 struct Stamp {
   u64 epoch : 27, agent : 15, site : 19, kind : 3;
 
-  bool operator==(const Stamp& other) const {
-    return epoch == other.epoch && agent == other.agent && site == other.site && kind == other.kind;
-  }
+  bool operator==(const Stamp& other) const { return !memcmp(this, &other, sizeof other); }
 };
 
 constexpr u32 IN_FLIGHT = (1 << 27) - 1;  // an epoch that nobody knows of
 
 struct Times {
-  u32 done = 0;    // the agent's last epoch that happened before
-  u32 fenced = 0;  // its last epoch whose accesses a proxy fence has put before the copy engine's and tensor cores'
+  u32 done = 0;       // the agent's last epoch that happened before
+  u32 fenced = 0;     // its last epoch whose accesses a proxy fence has put before the copy engine's and tensor cores'
+  u32 published = 0;  // its last epoch that a memory fence of the whole GPU has followed
 };
 
 using Clock = std::shared_ptr<const std::vector<Times>>;
@@ -79,7 +79,9 @@ class Knowledge {
   }
 
  private:
-  static Times later(Times a, Times b) { return {std::max(a.done, b.done), std::max(a.fenced, b.fenced)}; }
+  static Times later(Times a, Times b) {
+    return {std::max(a.done, b.done), std::max(a.fenced, b.fenced), std::max(a.published, b.published)};
+  }
 
   std::vector<Times> times_;
   Clock last_;
@@ -126,15 +128,16 @@ class Engine {
   Announcement news_;
 };
 
-// Puts every access that a thread knows of before the asynchronous ones that come after it.
-class ProxyFence {
+// Marks every access that a thread knows of as having a fence of some kind after it.
+template <u32 Times::*mark>
+class Fence {
  public:
   void pass(Observer& thread) {
-    thread.own.fenced = thread.own.done++;
+    thread.own.*mark = thread.own.done++;
     if (!thread.others || thread.others == after_) return;
     if (thread.others != before_) {
       std::vector<Times> fenced = *(before_ = thread.others);
-      for (Times& times : fenced) times.fenced = times.done;
+      for (Times& times : fenced) times.*mark = times.done;
       after_ = std::make_shared<const std::vector<Times>>(std::move(fenced));
     }
     thread.others = after_;

@@ -2,6 +2,10 @@
 
 #include "faults.cc"
 #include "shadow.cc"
+#include "signals.cc"
+#include "histories.cc"
+#include "trial.cc"
+#include "strict.cc"
 #include "numbers.cc"
 #include "memory.cc"
 #include "warps.cc"

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "abi.h"
 #include "clocks.h"
@@ -36,6 +37,17 @@ struct Registers {
 struct AsyncCopy {
   u32 offset, bytes, group;
   int site;
+  const u8* source;  // if races on it are looked for
+  int source_site;
+};
+
+// A write that the kernel's own code is making. Whether it races depends on its value, so it is checked afterwards.
+struct PendingWrite {
+  enum { NONE, SHARED, PLAIN, ATOMIC } kind = NONE;
+  tg_place place;
+  u32 bytes;
+  tg_manner manner;
+  u64 value;  // for shared memory, the new one, which goes here first; for global memory, the old one
 };
 
 // How far a thread has got with operations that it commits in groups.
@@ -63,12 +75,14 @@ struct Thread : Observer {
 
   u32 polls = 0;
   u64 lowest_polled = ~0ull, highest_polled = 0;
-  bool has_memory_fence = false;
+  bool has_memory_fence = false, has_block_fence = false;
+  u32 last_acquire = 0;
+  PendingWrite writing;
   u32 cluster_arrivals = 0;
 
   Groups copy_groups, store_groups, product_groups;
   std::vector<AsyncCopy> copies;
-  Engine stores;
+  Engine stores, store_writes;  // a bulk store is done with its source before it is with its target
   Stamp last_store{};
   bool has_product_fence = false;
   std::vector<Registers> in_flight, touched;
@@ -148,15 +162,19 @@ struct Block {
   std::unique_ptr<Cell[]> pieces;  // one for each granule, in use where its chunk is split
   std::vector<Link> links{1};
   u32 free_link = 0;
-  ProxyFence proxy_fence;
+  Fence<&Times::fenced> proxy_fence;
+  Fence<&Times::published> memory_fence;
+  const void* last_observed = nullptr;  // by an atomic in global memory
   Knowledge exited;
-  std::map<u32, Knowledge> flags;  // what was released through each atomic in shared memory
-  std::map<u32, Stamp> visitors;   // each other block's thread's last arrival here
+  std::map<const u8*, Knowledge> flags;  // what was released to the block alone through each atomic
+  std::map<u32, Stamp> visitors;         // each other block's thread's last arrival here
 };
 
 struct Cluster {
   std::vector<Block> blocks;
-  u32 live, agents;
+  u32 number, live, agents;
+  bool has_touched = false;    // global memory whose history is kept
+  bool has_published = false;  // by a fence, since then
   u32 arrived = 0, barriers_passed = 0;
   std::vector<Thread*> waiters;
   Knowledge gathered;
@@ -176,7 +194,7 @@ struct Launch {
   u32 tensor_count;
   tg_dim3 grid;
   u32 threads, shared_bytes, cluster, cooperative, multiprocessors;
-  u32 allows_races, allows_unwritten;
+  u32 allows_races, allows_unwritten, strict;
   u64 seed;  // zero runs everything in order
 };
 
@@ -185,12 +203,18 @@ inline Warp& Thread::warp() const { return block->warps[index / 32]; }
 namespace {
 
 Launch launch;
-bool tracking;  // whether accesses to shared memory are checked
+bool tracking;  // whether clocks are kept, and accesses to shared memory checked
+bool strict;    // whether those to global memory are too
 Thread* current;
 volatile sig_atomic_t interrupted;
 
 const tg_site& site_at(int site) { return launch.program->sites[site]; }
 const tg_buffer& buffer_at(int site) { return launch.program->buffers[site_at(site).buffer]; }
+
+tg_dim3 block_id(u64 number) {
+  const u64 row = number / launch.grid.x;
+  return {u32(number % launch.grid.x), u32(row % launch.grid.y), u32(row / launch.grid.y)};
+}
 
 // faults.cc. In a message, `@n@` stands for the source line of site n.
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));

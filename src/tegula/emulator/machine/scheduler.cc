@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <deque>
-#include <utility>
 
 #include "machine.h"
 
@@ -22,7 +21,7 @@ constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGINT};
 Context caller, scheduler;
 Stacks stacks;
 std::vector<std::unique_ptr<Cluster>> resident;
-u64 blocks_started, random_state, ticks;
+u64 clusters_started, random_state, ticks;
 std::deque<Thread*> ready;
 std::vector<Thread*> spinning;
 bool progressed;
@@ -122,10 +121,9 @@ void run_thread() {
 
 void start_block(Cluster& cluster, u32 rank) {
   Block& block = cluster.blocks[rank];
-  const u64 number = blocks_started++, row = number / launch.grid.x;
   block.cluster = &cluster;
   block.rank = rank;
-  block.id = {u32(number % launch.grid.x), u32(row % launch.grid.y), u32(row / launch.grid.y)};
+  block.id = block_id(u64(cluster.number) * launch.cluster + rank);
   block.live = launch.threads;
   block.live_warps = (launch.threads + 31) / 32;
   if (launch.shared_bytes) {
@@ -153,10 +151,14 @@ void start_block(Cluster& cluster, u32 rank) {
 
 bool start_cluster() {
   const u64 threads = launch.threads * launch.cluster;
-  if (blocks_started == blocks_in_grid() || (resident.size() + 1) * threads > MOST_RESIDENT_THREADS) return false;
+  const u64 clusters = on_trial ? doubted_clusters.size() : blocks_in_grid() / launch.cluster;
+  if (clusters_started == clusters || (resident.size() + 1) * threads > MOST_RESIDENT_THREADS) return false;
   Cluster& cluster = *resident.emplace_back(new Cluster());
   cluster.blocks.resize(launch.cluster);
+  cluster.number = on_trial ? doubted_clusters[clusters - 1 - clusters_started] : clusters_started;
+  ++clusters_started;
   cluster.live = cluster.agents = threads;
+  if (strict) enter_cluster(cluster);
   for (u32 rank = 0; rank < launch.cluster; ++rank) start_block(cluster, rank);
   return true;
 }
@@ -175,6 +177,7 @@ void run_next() {
   stacks.finish(thread.fiber);
   const Cluster* cluster = thread.block->cluster;
   if (cluster->live) return;
+  if (strict) parties[cluster->number].finished = true;
   watch_for_change(nullptr, 0);
   resident.erase(
       std::find_if(resident.begin(), resident.end(), [&](const auto& each) { return each.get() == cluster; }));
@@ -182,7 +185,7 @@ void run_next() {
 
 // A round ends when every thread is waiting or spinning.
 void run_grid() {
-  const size_t together = launch.seed ? launch.multiprocessors : 1;
+  const size_t together = launch.seed && !on_trial ? launch.multiprocessors : 1;
   for (u32 round = 1, idle_rounds = 0;; ++round) {
     do {
       while (resident.size() < together && start_cluster()) continue;
@@ -194,6 +197,7 @@ void run_grid() {
     const bool needs_more =
         spinning.empty() ? launch.cooperative : idle_rounds || round % ROUNDS_BEFORE_NEXT_CLUSTER == 0;
     if (needs_more && start_cluster()) idle_rounds = 0;
+    else if (on_trial && (needs_more || spinning.empty())) return;  // they wait for blocks that are not on trial
     else if (spinning.empty() || idle_rounds > IDLE_ROUNDS_BEFORE_DEADLOCK) fail_deadlock(resident);
     wake_all(spinning);
   }
@@ -240,6 +244,44 @@ void run_scheduler() {
   abandon_launch();
 }
 
+// Runs the grid, or those of its clusters that are on trial, to the end or to the first fault.
+void run() {
+  tg_now = {{}, {}, {launch.threads, 1, 1}, launch.grid, nullptr, -1};
+  suspected = nullptr;
+  watched = {};
+  clusters_started = 0;
+  random_state = launch.seed;
+  grid_barrier = {blocks_in_grid(), {}, 0, 0};
+  stacks.reset(2 * size_t(launch.program->local_bytes) + STACK_MARGIN);
+  if (strict) forget_global_accesses();
+
+  static std::vector<char> scheduler_stack(STACK_MARGIN);
+  scheduler.prepare(scheduler_stack.data(), scheduler_stack.size(), run_scheduler);
+  catch_signals();
+  caller.switch_to(scheduler);
+  restore_signals();
+  if (std::exchange(interrupted, false)) raise(SIGINT);
+
+  resident.clear();
+  ready.clear();
+  spinning.clear();
+  described_at.clear();
+}
+
+// Memory ends as the launch itself left it.
+void run_trial() {
+  const Pages results = std::move(pages);
+  swap_originals(results);
+  on_trial = true;
+  run();
+  on_trial = false;
+  swap_originals(pages);
+  swap_originals(results);
+  if (fault.message.empty()) return;
+  const tg_dim3 first = block_id(u64(doubted_clusters.back()) * launch.cluster);
+  fault.message += text(", if block (%u, %u, %u) runs first", first.x, first.y, first.z);
+}
+
 }  // namespace
 
 // Time is a count of how often it has been asked for. A loop that watches it may end by itself, so it is no deadlock.
@@ -264,28 +306,15 @@ struct Report {
 // Gives whether the kernel ran to its end. If not, the report holds until the next launch.
 extern "C" bool tg_launch(const Launch* wanted, Report* report) {
   launch = *wanted;
-  tracking = launch.program->checked && launch.shared_bytes && !launch.allows_races;
-  tg_now = {{}, {}, {launch.threads, 1, 1}, launch.grid, nullptr, -1};
+  strict = launch.program->checked && launch.strict;
+  tracking = strict || (launch.program->checked && launch.shared_bytes && !launch.allows_races);
   fault = {};
-  suspected = nullptr;
-  watched = {};
-  blocks_started = 0;
-  random_state = launch.seed;
-  grid_barrier = {blocks_in_grid(), {}};
+  doubted_sites.clear();
+  doubted_clusters.clear();
   find_extents();
-  stacks.reset(2 * size_t(launch.program->local_bytes) + STACK_MARGIN);
-
-  static std::vector<char> scheduler_stack(STACK_MARGIN);
-  scheduler.prepare(scheduler_stack.data(), scheduler_stack.size(), run_scheduler);
-  catch_signals();
-  caller.switch_to(scheduler);
-  restore_signals();
-  if (std::exchange(interrupted, false)) raise(SIGINT);
-
-  resident.clear();
-  ready.clear();
-  spinning.clear();
-  described_at.clear();
+  run();
+  if (fault.message.empty() && !doubted_clusters.empty() && may_be_tried()) run_trial();
+  if (strict) forget_global_accesses();
   *report = {fault.site, fault.message.c_str(), fault.hint.c_str()};
   return fault.message.empty();
 }

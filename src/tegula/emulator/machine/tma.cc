@@ -33,9 +33,15 @@ class Transfer {
     for (u32 axis = 1; axis < map_.rank; ++axis) start += std::max(corner[axis], 0) * map_.strides[axis];
     tensor_ = tensor_around(start);
     if (!tensor_.name) tensor_ = tensor_around(map_.address);
+    contested_ = is_contested(tensor_);
   }
 
   u32 bytes;
+
+  // Checks an access to global memory, which writes `value` if there is one.
+  void note(const u8* address, u32 count, Stamp stamp, const u8* value) const {
+    if (contested_ && count) note_global({address, count, map_.element_bytes, stamp, value});
+  }
 
   // Calls `visit(shared offset, global address, bytes inside the tensor)` for each 16 bytes of the box.
   template <class Visit>
@@ -74,6 +80,7 @@ class Transfer {
   const bool store_;
   u32 offset_;
   Span tensor_;
+  bool contested_;
 };
 
 void load_into(Block& block, const Transfer& transfer, tg_place to, tg_place barrier_place) {
@@ -81,6 +88,7 @@ void load_into(Block& block, const Transfer& transfer, tg_place to, tg_place bar
   const Stamp stamp = barrier.stamp(to.site, ASYNC_WRITE);
   transfer.each_chunk([&](u32 offset, const u8* source, u32 valid) {
     if (tracking) note_write(*current, block, offset, CHUNK, stamp, false);
+    transfer.note(source, valid, barrier.stamp(to.site, ASYNC_READ), nullptr);
     memset(block.shared + offset, 0, CHUNK);
     if (valid) memcpy(block.shared + offset, source, valid);
   });
@@ -123,13 +131,20 @@ void tg_model_tma_store(int rank, const tg_tensor_map* map, tg_place from, int c
     transfer.each_chunk(
         [&](u32 offset, u8*, u32 valid) { note_read(thread, block, offset, valid, thread.last_store); });
   }
+  if (strict && thread.store_writes.agent < 0) thread.store_writes.agent = block.cluster->agents++;
+  const Stamp stamp{thread.store_groups.open(), u64(thread.store_writes.agent), u64(from.site), ASYNC_WRITE};
   transfer.each_chunk([&](u32 offset, u8* target, u32 valid) {
+    transfer.note(target, valid, stamp, block.shared + offset);
     if (valid) memcpy(target, block.shared + offset, valid);
   });
 }
 
 void tg_model_tma_store_commit() { ++current->store_groups.committed; }
 
-void tg_model_tma_store_wait(int pending, bool) { current->stores.tell(*current, current->store_groups.wait(pending)); }
+void tg_model_tma_store_wait(int pending, bool read_only) {
+  Groups& groups = current->store_groups;
+  current->stores.tell(*current, groups.wait(pending));
+  if (!read_only && groups.committed > u32(pending)) current->store_writes.tell(*current, groups.committed - pending);
+}
 
 void tg_model_tma_prefetch(const tg_tensor_map*) {}
