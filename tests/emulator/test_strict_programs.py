@@ -117,6 +117,24 @@ def test_a_tile_of_atomics_orders_as_it_is_told_to():
         pass_on_by_tiles[(2,)](zeros(256), zeros(256), out, "relaxed")
 
 
+@triton.jit
+def look_back_by_words(words, CACHE: tl.constexpr, WIDTH: tl.constexpr):
+    own = words + (tl.program_id(0) + 1) * WIDTH + tl.arange(0, WIDTH)
+    while tl.min(tl.load(own - WIDTH, volatile=True)) == 0:
+        pass
+    tl.store(own, tl.load(own - WIDTH, volatile=True) + 1, cache_modifier=CACHE)
+
+
+@pytest.mark.parametrize(("width", "seed"), [(1, ""), (512, "1")])
+def test_a_store_past_the_cache_may_be_polled(monkeypatch, width, seed):
+    monkeypatch.setenv("TEGULA_EMULATOR_SEED", seed)
+    (words := zeros(4, width))[0] = 1
+    look_back_by_words[(3,)](sums := words.clone(), ".cg", width)
+    assert sums[:, -1].tolist() == [1, 2, 3, 4]
+    with races_on("words"):
+        look_back_by_words[(3,)](words, "", width)
+
+
 @tilelang.jit
 def split_product(atomic):
     @T.prim_func

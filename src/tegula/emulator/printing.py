@@ -23,6 +23,7 @@ _HERE = Path(__file__).parent
 _FLAGS = ("-std=gnu++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables")
 _LINKING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", "-lgcc", "-Wl,-Bsymbolic")
 _ABOUT_ASSEMBLY = re.compile(r"\basm\b|[Aa]ssembl|constraint")
+_UNCACHED = frozenset({"cg", "wt"})
 _ATOMIC_USES: dict[str, Use] = {"load": "ATOMIC_READS", "store": "ATOMIC_WRITES", "exchange": "ATOMIC_WRITES"}
 
 
@@ -164,7 +165,7 @@ class _HostPrinter(CudaPrinter):
         else:
             return super().element(access, array, index)
         if manner.use == "POINTS":
-            return Code(f"(tg_place{{{array}, {index}, {self.sites.add(self.loc, access.buffer)}}})")
+            return Code(f"(tg_place{{{array}, {index}, {self.sites.add(self.loc, access.buffer, manner)}}})")
         if not self._needs_site(access, manner):
             return super().element(access, array, index)
         site = self.sites.add(self.loc, access.buffer, manner)
@@ -189,6 +190,8 @@ class _HostPrinter(CudaPrinter):
                 replaces=stmt.op == "store",
                 block_only=stmt.reach == "cta",
             )
+        elif isinstance(stmt, ir.Call) and stmt.name == "store_global":
+            manner = Manner(uncached=not _UNCACHED.isdisjoint(stmt.params))
         self._target = manner
         element = self._element(address, operands)
         if self.is_scalar(address.buffer) and address.buffer.origin is None and manner.use == "POINTS":
@@ -212,4 +215,4 @@ def _manner(access: ir.Access) -> Manner:
         if reads:
             return Manner("ATOMIC_READS", polls=volatile, observes=volatile)
         return Manner("ATOMIC_WRITES", replaces=True)
-    return Manner("READS" if reads else "WRITES")
+    return Manner("READS") if reads else Manner("WRITES", uncached=memory.qualifier(access) in _UNCACHED)

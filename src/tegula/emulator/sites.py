@@ -30,6 +30,7 @@ class Manner:
     releases: bool = False
     replaces: bool = False
     block_only: bool = False
+    uncached: bool = False
 
 
 class Sites:

@@ -22,13 +22,14 @@ struct tg_buffer {
   bool special;  // shared: code that is not checked may write it; local: warpgroup products use it
 };
 
-// What an atomic or volatile access does besides reading or writing.
+// What an access does besides reading or writing. All but the last are for atomic and volatile ones.
 struct tg_manner {
   bool observes;    // the program uses the value that it finds
   bool acquires;    // it sees what was released through that value
   bool releases;    // what the thread did before is visible to whoever sees this
   bool replaces;    // it is a store, which passes on nothing that others released there
   bool block_only;  // its scope is the block
+  bool uncached;    // it is a plain store that goes past the block's cache
 };
 
 // A place in the kernel's text where it accesses a buffer or calls an intrinsic.

@@ -5,7 +5,7 @@
 namespace {
 
 constexpr Span ANYWHERE{nullptr, 0, ~0ull};
-constexpr tg_manner OBSERVING{true, false, false, false, false}, REPLACING{false, false, false, true, false};
+constexpr tg_manner OBSERVING{true}, REPLACING{false, false, false, true};
 
 std::vector<Span> extents;  // for each global buffer, the tensor that it lies in
 std::vector<Span> written;  // in a strict launch, the tensors that it may write

@@ -25,6 +25,10 @@ u64 block_number(const Access& access) { return u64(access.cluster) * launch.clu
 bool is_bulk(const Access& access) { return access.stamp.kind == ASYNC_READ || access.stamp.kind == ASYNC_WRITE; }
 bool is_atomic(const Access& access) { return access.stamp.kind == ATOMIC_READ || access.stamp.kind == ATOMIC_WRITE; }
 
+// Triton has no volatile store, so its look-back scans publish a word by one that goes past the cache. The memory model
+// promises nothing for that, but the store is made once and whole, as a relaxed atomic would be.
+bool may_be_polled(const Access& write) { return site_at(write.stamp.site).manner.uncached; }
+
 // As in "thread 3 of block (1, 0, 0) writes it".
 std::string deed(const Access& access) {
   const tg_dim3 id = block_id(block_number(access));
@@ -101,7 +105,7 @@ class Judge {
       if (launch.program->observes || launch.cooperative)
         released = release(continues(events[released]) ? released : 0, !manner_.releases);
     } else {
-      follow_one(sources);
+      if (sources && !may_be_polled(entries[sources].access)) follow_one(sources);
       polls = joined(polls);
       if (manner_.observes && updates && !starts_before(witnesses)) witnesses = push(now_, witnesses);
     }
@@ -128,7 +132,7 @@ class Judge {
     follow_all(history.sources);
     follow_all(history.uses);
     follow_updates(history);
-    follow_all(history.polls);
+    if (!may_be_polled(now_)) follow_all(history.polls);
   }
 
   void follow_updates(const History& history) const {
