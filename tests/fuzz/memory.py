@@ -31,7 +31,7 @@ def aliased_pointers(case):
 def overlapping_copies(case):
     """TileLang: a copy between two slices of one buffer, or between two tensors that are views of one."""
     scope = case.pick("global", "global", "views", "shared", "fragment", "local")
-    shapes = [(40,), (200,), (12, 20), (9, 64)] + [(5000,), (70, 48)] * (scope == "global")
+    shapes = [(40,), (200,), (12, 20), (9, 64)] + [(5000,), (70, 48)] * (scope in ("global", "views"))
     shape, dtype = (12,) if scope == "local" else case.pick(*shapes), case.pick("float32", "float16", "int8")
     memory = case.memory(case.integers(shape, -99, 99), dtype)
     extents = [side - case.rng.randint(1, min(side // 2, 9)) for side in shape]
@@ -43,7 +43,8 @@ def overlapping_copies(case):
     if scope == "views":
         case.view("x", memory, source)
         case.view("y", memory, target)
-        case.add("T.copy(x$, y$)")
+        rows = ", ".join([f"0:{case.scalar('n', extents[0])}", *":" * len(shape[1:])])
+        case.add(case.pick("T.copy(x$, y$)", f"T.copy(x$[{rows}], y$[{rows}])"))
         return
     case.view("x", memory)
     if case.chance(0.4):

@@ -185,11 +185,34 @@ def move(source: Tile, target: Tile, change: Callable[[Any], Any] | None = None)
 
 
 def _may_overlap(source: Tile, target: Tile) -> bool:
-    if source.buffer.storage.root is not target.buffer.storage.root or not source.axes:
+    if not source.axes:
         return False
+    if source.buffer.storage.root is not target.buffer.storage.root:
+        return _are_plain_tensors(source, target) and not _per_thread((source, target))
     if source.buffer is not target.buffer or source.axes != target.axes:
         return True
     return slides_over_itself(source.region.starts, target.region.starts, source.axes, source.extents)
+
+
+def _are_plain_tensors(*tiles: Tile) -> bool:
+    return all(tile.scope is ir.Scope.GLOBAL and tile.buffer.is_direct for tile in tiles)
+
+
+def _first_byte(tile: Tile) -> ir.Expr:
+    storage = tile.buffer.storage
+    assert storage.root.base is not None
+    steps = zip(tile.region.starts, storage.strides, strict=True)
+    place = ir.sum_of([storage.offset, *(ir.cast(start, ir.INT64) * stride for start, stride in steps)])
+    return ir.cast(storage.root.base, ir.INT64) + place * storage.dtype.bits // 8
+
+
+def _goes_forward(source: Tile, target: Tile) -> list[ir.Expr] | None:
+    """For each axis, whether a copy in pieces must start with the first. None if no order of pieces is known."""
+    if source.buffer is target.buffer and source.axes == target.axes:
+        return [target.region.starts[axis] <= source.region.starts[axis] for axis in source.axes]
+    if source.buffer.storage.root is not target.buffer.storage.root:  # which the launch may make views of one tensor
+        return [_first_byte(target) <= _first_byte(source)] * len(source.axes)
+    return None
 
 
 def _most_extents(source: Tile, target: Tile) -> list[int]:
@@ -205,7 +228,7 @@ def _move_in_order(source: Tile, target: Tile) -> None:
     """Copy between tiles that may overlap. Each piece is read whole, and before any piece is written over it."""
     trace, most, alone = current(), _most_extents(source, target), _per_thread((source, target))
     widths, room = most, _MOST_STAGED_ALONE if alone else _MOST_STAGED
-    if source.buffer is target.buffer and source.axes == target.axes:
+    if directions := _goes_forward(source, target):
         widths = []
         for longest in reversed(most):
             widths.insert(0, min(longest, room))
@@ -215,13 +238,12 @@ def _move_in_order(source: Tile, target: Tile) -> None:
         raise KernelError(message, "copy tiles of a constant shape, or go through another tensor")
     with ExitStack() as pieces:
         starts: list[ir.Expr] = []
-        for extent, longest, width, axis in zip(source.extents, most, widths, source.axes, strict=True):
+        for dim, (extent, longest, width) in enumerate(zip(source.extents, most, widths, strict=True)):
             starts.append(ir.ZERO)
-            if width < longest:
+            if directions and width < longest:
                 count = simplify(ir.ceildiv(extent, width))
                 piece = pieces.enter_context(trace.for_("piece", count))
-                forward = simplify(target.region.starts[axis] <= source.region.starts[axis])
-                starts[-1] = ir.select(forward, piece, count - 1 - piece) * width
+                starts[-1] = ir.select(simplify(directions[dim]), piece, count - 1 - piece) * width
         scope = ir.Scope.LOCAL if alone else ir.Scope.FRAGMENT
         staged = scratch(f"{source.buffer.name}_staged", widths, source.buffer.dtype, scope)
         for reading in (True, False):
