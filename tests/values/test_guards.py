@@ -81,6 +81,26 @@ def test_an_exchange_in_a_loop_of_each_threads_own_length(device):
     assert out.tolist() == [i // 64 * 64 + (i ^ 1) for i in range(200)]
 
 
+def test_an_exchange_after_a_barrier_of_the_programs_own_and_through_a_fragment(device):
+    @tilelang.jit
+    def kernel(x: T.Tensor((128,), T.int32), out: T.Tensor((2, 128), T.int32), n: T.int32):
+        with T.Kernel(1, threads=128):
+            s, tile, t = T.alloc_shared((128,), T.int32), T.alloc_fragment((128,), T.int32), T.get_thread_binding()
+            if t < n:
+                s[t] = x[t]
+                T.sync_threads()
+                mirrored = s[n - 1 - t]
+                s[t] = mirrored
+                out[0, t] = s[(t + 1) % n]
+            if t < 70:
+                tile[t] = x[t]
+                out[1, t] = tile[69 - t]
+
+    x = torch.arange(128, dtype=torch.int32, device=device)
+    kernel(x, out := x.new_zeros(2, 128), 70)
+    assert out[:, :70].tolist() == [[69 - (t + 1) % 70 for t in range(70)], [69 - t for t in range(70)]]
+
+
 @pytest.mark.parametrize("pattern", ["own", "leader", "chosen", "lanes", "strided", "scatter", "warp"])
 def test_guarded_code_without_an_exchange_gets_no_barrier(pattern):
     @T.prim_func
@@ -129,3 +149,17 @@ def test_warp_operations_where_the_last_warp_is_short(device, threads):
     kernel(x, out := x.new_zeros(3, threads))
     warps = [x[t // 32 * 32 :][:32].tolist() for t in range(threads)]
     assert out.tolist() == [list(map(sum, warps)), list(map(min, warps)), [1] * threads]
+
+
+def test_a_warp_reduction_under_a_bounds_check(device):
+    @tilelang.jit
+    def kernel(x):
+        n = T.const("n")
+        x: T.Tensor((n,), T.int32)
+        with T.Kernel(T.ceildiv(n, 64), threads=64) as block:
+            place = block * 64 + T.get_thread_binding()
+            if place < n:
+                x[place] = T.warp_reduce_sum(x[place])
+
+    kernel(x := torch.ones(117, dtype=torch.int32, device=device))
+    assert x.tolist() == [32] * 96 + [21] * 21

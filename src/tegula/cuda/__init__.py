@@ -35,11 +35,12 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """The kernel with every decision made, and still in tile ops."""
     _check_cluster(kernel, gpu)
     kernel = sink_own_conditions(kernel)  # before scoping, which refuses the tile ops under such conditions
-    kernel = keep_in_step(scope_threads(kernel, context), context)
+    kernel = scope_threads(kernel, context)
     kernel = fit_given_layouts(kernel)
     kernel = clean(place_operands(kernel))
     kernel = choose_instructions(kernel, gpu, context)  # anchors the layouts
     kernel = infer_layouts(kernel, context)  # before scheduling, which must see its conversions and registers
+    kernel = keep_in_step(kernel, context)  # after inference, which moves some fragments to shared memory
     kernel = fence_written_tensors(kernel, context)  # before scheduling, which orders the bulk copies that it makes
     kernel = _first_that_fits(kernel, gpu, context)
     return place_barriers(kernel, context)  # after the memory plan, since buffers share bytes

@@ -21,17 +21,24 @@ _MOST_COMPARED = 128
 """Accesses to one buffer. More than that are not told apart, so that the time stays linear."""
 
 
+def has_barrier(*stmts: ir.Stmt) -> bool:
+    return any(isinstance(stmt, ir.Barrier) for stmt in ir.walk(stmts))
+
+
 @dataclass(frozen=True, eq=False)
 class _Access:
     touch: Touch
     site: Guarded
+    barriers: int
     warp_barriers: int
-    """How many come before it."""
+    """How many of the program's own come before it."""
     owner: Exchanges
 
     @cached_property
     def loops(self) -> set[ir.Stmt]:
-        return {s for s in self.site.around if isinstance(s, ir.While) or (isinstance(s, ir.For) and not s.vectorize)}
+        """Those around it whose trips no barrier separates."""
+        loops = (s for s in self.site.around if isinstance(s, ir.While) or (isinstance(s, ir.For) and not s.vectorize))
+        return {loop for loop in loops if not has_barrier(loop)}
 
     @cached_property
     def reached(self) -> Points:
@@ -66,20 +73,21 @@ class Exchanges:
 
     def inside(self, site: Guarded, group: Group) -> bool:
         """Whether two accesses in a statement need a barrier between them."""
-        warp_barriers = 0
+        barriers = warp_barriers = 0
         bound = frozenset(var for stmt in ir.walk([site.stmt]) for var in ir.bound_by(stmt))
         by_root: dict[ir.Buffer, list[_Access]] = defaultdict(list)
         for inner in site.inside():
+            barriers += isinstance(inner.stmt, ir.Barrier)
             warp_barriers += isinstance(inner.stmt, ir.Call) and inner.stmt.name == "sync_warp"
             for touch in sorted(own_touches(inner.stmt, group), key=lambda touch: touch.kind != "read"):
                 if touch.buffer.scope is ir.Scope.SHARED and not touch.buffer.root.managed:
-                    access = _Access(replace(touch, scope_left=bound), inner, warp_barriers, self)
+                    access = _Access(replace(touch, scope_left=bound), inner, barriers, warp_barriers, self)
                     by_root[touch.buffer.root].append(access)
         for accesses in by_root.values():
             if all(access.touch.kind == "read" for access in accesses):
                 continue
             if len(accesses) > _MOST_COMPARED:
-                few = {(a.touch.kind, a.site.conditions, a.warp_barriers): a for a in accesses}.values()
+                few = {(a.touch.kind, a.site.conditions, a.barriers, a.warp_barriers): a for a in accesses}.values()
                 accesses = [replace(access, touch=replace(access.touch, indices=None)) for access in few] * 2
             if any(self._clash(a, b, warp_barriers > 0) for n, b in enumerate(accesses) for a in accesses[: n + 1]):
                 return True
@@ -88,6 +96,8 @@ class Exchanges:
     def _clash(self, a: _Access, b: _Access, has_warp_barriers: bool) -> bool:
         """For two accesses in program order."""
         loops, first, second = a.loops & b.loops, a.touch, b.touch
+        if a.barriers != b.barriers:
+            return False
         if (first.stmt is second.stmt and not loops) or all(isinstance(t.stmt, ir.Atomic) for t in (first, second)):
             return False
         if not self.hazards.between(first, second):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tegula import ir
-from tegula.cuda.exchanges import Exchanges
+from tegula.cuda.exchanges import Exchanges, has_barrier
 from tegula.cuda.groups import Group
 from tegula.cuda.hazards import synchronizes_itself
 from tegula.passes.context import Context
@@ -43,9 +43,13 @@ def _writes_shared(stmt: ir.Stmt) -> bool:
 
 
 def _orders_itself(stmt: ir.Stmt) -> bool:
-    """Whether it has barriers of its own, or may wait for other threads, which one more barrier could deadlock."""
+    """Whether threads in it may wait for threads elsewhere, which one more barrier could deadlock."""
     for inner in ir.walk([stmt]):
-        if isinstance(inner, ir.TileOp | ir.Threads) or (not ir.blocks(inner) and synchronizes_itself(inner)):
+        if isinstance(inner, ir.TileOp | ir.Threads) and not isinstance(inner, ir.Barrier):
+            return True
+        if isinstance(inner, ir.If) and has_barrier(*inner.then) and has_barrier(*inner.otherwise):
+            return True
+        if not ir.blocks(inner) and synchronizes_itself(inner):
             return True
         if isinstance(inner, ir.Call) and inner.name.startswith(("sync_threads", "cluster_", "grid_sync")):
             return True
@@ -89,6 +93,8 @@ class _Walk:
                 with b.when(self.guard):
                     for flag in (self.in_trip, self.in_loop)[: 1 + isinstance(stmt, ir.Break)]:
                         b.store(flag, False)
+            case ir.Barrier():
+                b.emit(stmt)
             case ir.Let(var, value):
                 b.emit(ir.Let(var, self.guarded(value, _some_value(var))))
             case ir.If(condition, then, otherwise) if ir.jumps((stmt,)) or self.needs(stmt):
@@ -106,8 +112,8 @@ class _Walk:
                 self.whole(stmt)
 
     def needs(self, stmt: ir.Stmt) -> bool:
-        """Whether a statement needs barriers inside it."""
-        return self.exchanges.inside(Guarded(stmt, self.known), self.group)
+        """Whether a statement has barriers inside it, or needs some."""
+        return has_barrier(stmt) or self.exchanges.inside(Guarded(stmt, self.known), self.group)
 
     def guarded(self, value: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
         return ir.select(self.guard, value, otherwise)

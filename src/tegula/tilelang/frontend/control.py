@@ -50,19 +50,21 @@ class Branch(ExitStack):
         super().__init__()
         self.condition = decide(condition)
 
-    def _open(self, arm: AbstractContextManager[None]) -> bool:
+    def _open(self, arm: AbstractContextManager[None], holds: ir.Expr) -> bool:
         self.enter_context(arm)
-        self.enter_context(current().nest("branch"))
+        self.enter_context(current().nest("branch")).condition = holds
         return True
 
     def then(self) -> bool:
-        return self.condition if isinstance(self.condition, bool) else self._open(current().if_(self.condition))
+        if isinstance(self.condition, bool):
+            return self.condition
+        return self._open(current().if_(self.condition), self.condition)
 
     def otherwise(self) -> bool:
         if isinstance(self.condition, bool):
             return not self.condition
         self.close()
-        return self._open(current().else_())
+        return self._open(current().else_(), ~self.condition)
 
 
 def _captured(compute: Callable[[], Any]) -> tuple[Any, list[ir.Stmt]]:

@@ -27,6 +27,8 @@ class Nest:
     kind: str
     """"kernel", "branch", "threads", "loop", "parallel", or "python loop" for one that runs while tracing."""
     vars: tuple[ir.Var, ...] = ()
+    condition: ir.Expr = ir.TRUE
+    """What holds inside the arm of an `if`."""
     is_open: bool = True
     before: list[ir.Stmt] = field(default_factory=list)
     """Statements to put ahead of a parallel loop."""

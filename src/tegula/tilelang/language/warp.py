@@ -9,9 +9,12 @@ from math import prod
 from typing import Any
 
 from tegula import ir
+from tegula.ir.simplify import simplify
+from tegula.passes.facts import slack
 from tegula.targets import WARP
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.parameters import launch_vars
+from tegula.tilelang.frontend.trace import OpenKernel, current
 from tegula.tilelang.frontend.values import PrimExpr, constant, expr_of, truth, wrap
 from tegula.tilelang.frontend.vectors import lanewise
 from tegula.tilelang.language.barrier import predicate_of
@@ -132,12 +135,27 @@ def _butterfly(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr], s
     return value
 
 
-def _over_a_short_warp(value: ir.Expr, monoid: Monoid, thread: ir.Expr, threads: int) -> ir.Expr:
-    """Where the block's last warp lacks lanes. Only its first lane is sure to meet all the others."""
+def _first_lanes(kernel: OpenKernel) -> ir.Expr:
+    """Which threads take part, where the block or a bound on the thread's number leaves a warp only its first lanes."""
+    thread, threads = kernel.thread, prod(kernel.thread_shape)
+    bounds = [thread < threads] if threads % WARP else []
+    same = {*kernel.block_ids, *launch_vars()}
+    for condition in ir.conjuncts(simplify(ir.all_of(nest.condition for nest in current().nests))):
+        room = slack(condition)
+        if room is None or condition.reads_memory or room.terms.pop(thread, 0) != -1:
+            continue
+        room.constant += 1
+        if all(term.vars <= same for term in room.terms) and room.range.multiple % WARP:
+            bounds.append(condition)
+    return ir.all_of(bounds)
+
+
+def _over_first_lanes(value: ir.Expr, monoid: Monoid, thread: ir.Var, takes_part: ir.Expr) -> ir.Expr:
+    """Only the very first is sure to meet all the others."""
     value = current().snapshot("value", value)
     for bit in reversed(range(WARP.bit_length() - 1)):
         both = monoid(value, shfl_xor(value, 1 << bit).expr)
-        value = current().let("value", ir.select((thread ^ 1 << bit) < threads, both, value))
+        value = current().let("value", ir.select(ir.substitute(takes_part, {thread: thread ^ 1 << bit}), both, value))
     first: ir.Expr = shfl_sync(wrap(value), 0).expr
     return first
 
@@ -145,10 +163,10 @@ def _over_a_short_warp(value: ir.Expr, monoid: Monoid, thread: ir.Expr, threads:
 def _warp_reduction(kind: str) -> Callable[[Any], PrimExpr]:
     def function(value: Any) -> PrimExpr:
         kernel, dtype = current().open_kernel(f"T.warp_reduce_{kind}"), expr_of(value).dtype
-        monoid, threads = Monoid.named(kind, dtype).widened, prod(kernel.thread_shape)
+        monoid = Monoid.named(kind, dtype).widened
         own = expr_of(value, monoid.dtype)
-        if threads % WARP:
-            return wrap(ir.cast(_over_a_short_warp(own, monoid, kernel.thread, threads), dtype))
+        if (takes_part := _first_lanes(kernel)) is not ir.TRUE:
+            return wrap(ir.cast(_over_first_lanes(own, monoid, kernel.thread, takes_part), dtype))
         return wrap(ir.cast(_butterfly(own, monoid, 1, WARP), dtype))
 
     function.__doc__ = f"The {kind} of a value over the warp, in every lane."
