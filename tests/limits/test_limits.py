@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tegula import CompileError, TegulaError
+from tegula.frontend.unrolling import Unrolling
 from tegula.passes import limits
 
 FIRST_LINE = 8
@@ -87,6 +88,13 @@ def test_the_deepest_nest_works(run, language):
     ("language", "body", "line", "message"),
     [
         ("triton", "for step in tl.static_range(10**9):\n    v += step", 0, "unrolls"),
+        ("triton", "for a in tl.static_range(9000):\n    for b in tl.static_range(30):\n        v += b", 1, "unrolls"),
+        ("triton", "for a in tl.static_range(2000):\n    for b in tl.static_range(a):\n        v += b", 1, "unrolls"),
+        ("triton", "w = [a + b for a in range(300) for b in range(300)]", 0, "unrolls"),
+        ("triton", "for a in tl.range(n, num_stages=10**6):\n    v += a", 0, "1,000,000 stages"),
+        ("tilelang", "for a in T.Pipelined(n, num_stages=10**6):\n    T.copy(x, f)", 0, "1,000,000 stages"),
+        ("tilelang", "for a in [0] * 900:\n    for b in [0] * 900:\n        y[0] = a", 1, "unrolls"),
+        ("tilelang", "w = [a for a in range(10**30)]", 0, "unrolls"),
         ("triton", "v += tl.sum(tl.arange(0, 1 << 24))", 0, "more than 1048576 elements"),
         ("triton", elif_chain("triton", 90), 2 * limits.MOST_NESTING - 1, "nest more than"),
         ("tilelang", "for a in T.unroll(300):\n    for b in T.unroll(300):\n        y[0] = a + b", 1, "unrolls 90,000"),
@@ -100,6 +108,21 @@ def test_the_deepest_nest_works(run, language):
 def test_a_refusal_names_the_line(run, language, body, line, message):
     with pytest.raises(CompileError, match=f"kernels.py:{FIRST_LINE + line}: .*{message}"):
         run(language, body)
+
+
+def test_a_nest_is_refused_long_before_it_reaches_the_limit():
+    unrolling, steps = Unrolling(1 << 16, "hint"), 0
+    with pytest.raises(CompileError, match="65,536"):
+        for _ in unrolling.trips(range(50)):
+            for _ in unrolling.trips(range(50)):
+                steps += sum(1 for _ in unrolling.trips(range(50)))
+    assert steps < 1500
+
+
+def test_a_long_loop_in_only_one_trip_of_another_is_not():
+    unrolling = Unrolling(1 << 16, "hint")
+    steps = [inner for outer in unrolling.trips(range(300)) for inner in unrolling.trips(range(300 * (outer == 0)))]
+    assert len(steps) == 300
 
 
 @pytest.mark.targets("emulator", "cuda")

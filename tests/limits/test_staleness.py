@@ -49,7 +49,7 @@ def launch(out):
 PRELUDE = """
 import array, collections, contextlib, contextvars, copy, dataclasses, enum, functools, json, math, operator, os
 import pathlib, random, threading, types
-import numpy, torch
+import numpy
 """
 HELPERS = "@helper\ndef one():\n    return 1\n@helper\ndef two():\n    return 2\n"
 CHANGES = {
@@ -103,12 +103,11 @@ READS = {
     "a large list": ("A = [1] * 100_000", "table = A\nreturn table[5] + len(table) - 100_000", "A[5] = 2"),
     "a large dict": ("A = dict.fromkeys(range(100_000), 1)", "return A.get(5) + (-1 in A)", "A[-1] = 0"),
     "an array's sum": ("A = numpy.zeros(2000, 'int32')", "return 1 + int(A.sum())", "A[1999] = 1"),
-    "a tensor": ("A = torch.ones(3)", "return int(A[1])", "A.data[1] = 2"),
-    "a tensor's items": ("A = torch.ones(3)", "return int(A.tolist()[1])", "A.numpy()[1] = 2"),
-    "a large tensor's size": ("A = torch.ones(1, 1 << 20)", "return A.size(0)", "A.resize_(2, 1)"),
-    "a library's flag": ("F = torch.backends.cudnn; F.benchmark = False", "return 1 + F.benchmark",
-                         "F.benchmark = True"),
-    "a submodule": ("A = torch.nn.Sequential(torch.nn.Linear(1, 1))", "return A[0].in_features",
+    "PyTorch's tensor": ("A = torch.ones(3)", "return int(A[1])", "A.data[1] = 2"),
+    "PyTorch's tolist": ("A = torch.ones(3)", "return int(A.tolist()[1])", "A.numpy()[1] = 2"),
+    "PyTorch's size": ("A = torch.ones(1, 1 << 20)", "return A.size(0)", "A.resize_(2, 1)"),
+    "PyTorch's flag": ("F = torch.backends.cudnn; F.benchmark = True", "return 2 - F.benchmark", "F.benchmark = False"),
+    "PyTorch's submodule": ("A = torch.nn.Sequential(torch.nn.Linear(1, 1))", "return A[0].in_features",
                     "A[0] = torch.nn.Linear(2, 1)"),
     "a deque": ("A = collections.deque([1])", "return max(A)", "A.append(2)"),
     "a chain of maps": ("B = dict(n=1); A = collections.ChainMap({}, B)", "return A['n']", "B['n'] = 2"),
@@ -164,7 +163,6 @@ CHANGES |= {name: (f"{before}\ndef read():\n{textwrap.indent(body, '    ')}", "r
 def _undo_what_the_cases_change(monkeypatch):
     monkeypatch.setenv("TEGULA_TEST", "")
     monkeypatch.delenv("TEGULA_TEST")
-    monkeypatch.setattr("torch.backends.cudnn.benchmark", False)
     monkeypatch.setattr("json.tegula_test", None, raising=False)
 
 
@@ -191,6 +189,7 @@ def result(launch):
 @pytest.mark.parametrize("language", HEADS)
 def test_a_change_in_the_process(module, language, change):
     definitions, value, statement = CHANGES[change]
+    definitions = "import torch\n" * change.startswith("PyTorch") + definitions
     names = module(language, f"{definitions}\ndef change():\n    {statement}", value)
     assert program(names["launch"]) is program(names["launch"])
     assert result(names["launch"]) == 1
@@ -256,12 +255,12 @@ def test_too_much_to_watch_is_refused_and_a_tuple_is_not(module, language):
 
 @pytest.mark.parametrize("language", HEADS)
 def test_a_watch_keeps_nothing_alive_and_leaves_functions_as_they_were(module, language):
-    names = module(language, "A = dict(t=torch.ones(1))\ndef read(): return int(A['t'][0])", "read()")
-    code, tensor = names["read"].__code__, weakref.ref(names["A"]["t"])
+    names = module(language, "A = dict(t=numpy.ones(1))\ndef read(): return int(A['t'][0])", "read()")
+    code, array = names["read"].__code__, weakref.ref(names["A"]["t"])
     assert result(names["launch"]) == 1
     names["A"].clear()
     gc.collect()
-    assert tensor() is None
+    assert array() is None
     assert names["read"].__code__ is code
 
 
@@ -293,3 +292,35 @@ def test_a_file_that_is_edited_after_its_import_gives_the_kernel_that_was_import
     launch = load(HEADS[language].format(value=1))["launch"]
     (tmp_path / "kernels.py").write_text("\n\n" + HEADS[language].format(value=2))
     assert result(launch) == 1
+
+
+MAKERS = {
+    "triton": "def {name}():\n    @triton.jit\n    def kernel(out):\n"
+    "        tl.store(out, {value})\n    return kernel[(1,)]\n",
+    "tilelang": "def {name}():\n    @T.prim_func\n    def kernel(out: T.Tensor((1,), T.int32)):\n"
+    "        with T.Kernel(1):\n            out[0] = {value}\n    return tilelang.compile(kernel)\n",
+}
+
+
+@pytest.mark.parametrize("language", MAKERS)
+def test_a_kernel_that_is_defined_after_its_file_was_saved_again(load, language, tmp_path):
+    head, maker = HEADS[language].split("\n")[0] + "\n", MAKERS[language]
+    text = maker.format(name="one", value=1) + maker.format(name="two", value=2)
+    names = load(head + text)
+    (tmp_path / "kernels.py").write_text(
+        "\n" * maker.count("\n") + head + text.replace("1)\n", "3)\n").replace("= 1", "= 3")
+    )
+    assert result(names["two"]()) == 2
+    with pytest.raises(CompileError, match="has changed since"):
+        result(names["one"]())
+
+
+@pytest.mark.parametrize("language", HEADS)
+def test_a_helper_never_runs_the_body_that_its_file_has_now(module, load, language, tmp_path):
+    text = "A = [1]\ndef read():\n    return A[0] + 0\n"
+    helper = load(text, "helper.py")["read"]
+    (tmp_path / "helper.py").write_text(text.replace("0\n", "5\n"))
+    launch = module(language, "", "read()")["launch"]
+    getattr(launch, "__wrapped__", launch).__globals__["read"] = helper
+    with pytest.warns(RetraceWarning, match="has changed since"):
+        assert result(launch) == 1

@@ -71,3 +71,17 @@ def test_a_result_may_not_be_an_argument(programs):
     program = programs.scale()
     with pytest.raises(ValueError, match="returns its own argument `y`"):
         torch_op("tegula_tests::aliased", Launcher(replace(program, results=program.params[1:2])))
+
+
+def test_backward_sees_a_change_in_place_to_a_tensor_in_a_list():
+    @torch_op("tegula_tests::product", backward=lambda grad, xs, scale: ([xs[1] * grad, xs[0] * grad], None))
+    def product(xs: list[torch.Tensor], scale: list[int]) -> torch.Tensor:
+        return xs[0] * xs[1]
+
+    x, y = (torch.full((1,), value, requires_grad=True) for value in (2.0, 3.0))
+    product([x, y], [1]).backward()
+    assert (x.grad.item(), y.grad.item()) == (3, 2)
+    result = product([x, changed := y * 1], [1])
+    changed.add_(100)
+    with pytest.raises(RuntimeError, match="inplace"):
+        result.backward()

@@ -136,6 +136,9 @@ class Printer:
         """The pragma that goes before a loop."""
         return None if loop.unroll is None else "#pragma unroll" if loop.unroll else "#pragma unroll 1"
 
+    def start_trip(self, loop: ir.For | ir.While) -> None:
+        """Print what a target does at the top of a loop's body."""
+
     def call(self, stmt: ir.Call) -> None:
         raise CompileError(f"`{stmt.name}` is not available on this target", stmt.loc)
 
@@ -353,11 +356,13 @@ class Printer:
             with self.braces(f"for ({'i64' if overshoots else c_type(dtype)} {counter} = {start}; {test}; {advance})"):
                 if overshoots:
                     self.define(loop.var, f"({c_type(dtype)}){counter}")
+                self.start_trip(loop)
                 self.block(loop.body)
         self._depth += 1
 
     def _while(self, loop: ir.While) -> None:
         with self.braces("while (true)"):
+            self.start_trip(loop)
             if loop.condition is not ir.TRUE:
                 self.line(f"if ({self.values(~loop.condition)[0]}) break;")
             self.block(loop.body)

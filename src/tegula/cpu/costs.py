@@ -21,6 +21,13 @@ def work(block: ir.Block) -> int:
     return sum(_trips(stmt) * max(map(work, ir.blocks(stmt)), default=_own_work(stmt)) for stmt in block)
 
 
+def may_be_long(loop: ir.For | ir.While) -> bool:
+    """Whether a loop may run for longer than a few milliseconds."""
+    if isinstance(loop, ir.While):
+        return True
+    return (loop.stop.range.high - loop.start.range.low) // max(loop.step.range.low, 1) * work(loop.body) > 1 << 22
+
+
 def _trips(stmt: ir.Stmt) -> int:
     match stmt:
         case ir.Parallel(_, shape):

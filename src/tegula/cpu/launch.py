@@ -6,13 +6,15 @@ import ctypes
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from tegula.errors import KernelFault, LaunchError, Loc, describe
 from tegula.toolchain import host, store
 
 MOST_THREADS = 1024
 _POOL_FLAGS = ("-O2", "-pthread", "-lm")
+_OF_PYTHON = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
+_LAUNCH = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 4)
+"""The pool releases the interpreter's lock itself, and may return with the exception that a signal's handler raised."""
 
 
 class _Fault(ctypes.Structure):
@@ -22,6 +24,7 @@ class _Fault(ctypes.Structure):
         ("message", ctypes.c_char_p),
         ("file", ctypes.c_char_p),
         ("line", ctypes.c_int),
+        ("must_stop", ctypes.c_void_p),
         ("block", ctypes.c_int * 3),
     )
 
@@ -41,22 +44,22 @@ def _thread_count(setting: str | None) -> int:
 
 
 @cache
-def _pool() -> Any:
-    """The pool's entry point. Calls through `CDLL` release the interpreter's lock."""
+def _pool() -> ctypes.CDLL:
     text = (Path(__file__).with_name("support") / "pool.c").read_text(encoding="utf-8")
     key = (text, *_POOL_FLAGS, host.find_compiler().identity)
-    launch = host.load_library(store.cached(key, lambda: host.build_library(text, "c", _POOL_FLAGS))).tegula_launch
-    launch.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 4)
-    launch.restype = ctypes.c_void_p
-    return launch
+    pool = host.load_library(store.cached(key, lambda: host.build_library(text, "c", _POOL_FLAGS)), lasting=True)
+    functions = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in _OF_PYTHON]
+    pool.tegula_attach((ctypes.c_void_p * len(functions))(*functions))
+    return pool
 
 
 class Module:
-    """A loaded kernel."""
+    """A loaded kernel. It is unloaded when nothing uses it."""
 
     def __init__(self, binary: bytes) -> None:
-        self._kernel = ctypes.addressof(ctypes.c_char.in_dll(host.load_library(binary), "tg_kernel"))
-        self._launch = _pool()
+        self._library = host.load_library(binary)
+        self._kernel = ctypes.addressof(ctypes.c_char.in_dll(self._library, "tg_kernel"))
+        self._launch = _LAUNCH(("tegula_launch", _pool()))
 
     def launch(self, grid: tuple[int, int, int], arguments: bytes) -> None:
         """Run every block, and return when all have ended. Each argument lies in the low bytes of an 8-byte slot."""

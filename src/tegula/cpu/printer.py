@@ -11,7 +11,7 @@ from tegula.codegen.library import HOST_FILES, Library
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
 from tegula.codegen.syntax import Code, infix, prefix, storage_type, tag
-from tegula.cpu.costs import CACHE_LINE, work
+from tegula.cpu.costs import CACHE_LINE, may_be_long, work
 from tegula.passes.context import Options
 from tegula.toolchain import host
 
@@ -65,6 +65,7 @@ class _CpuPrinter(Printer):
     def __init__(self, kernel: ir.Kernel, line_directives: bool) -> None:
         super().__init__(kernel, line_directives)
         self._arena_bytes = self._stack_bytes = 0
+        self._in_vector_loop = False
 
     def function(self) -> None:
         kernel, name = self.kernel, f"{identifier(self.kernel.name)}_kernel"
@@ -75,6 +76,8 @@ class _CpuPrinter(Printer):
                 declaration = self.parameter(var)
                 conversion = "(void*)" if "*" in declaration else ""
                 self.line(f"{declaration} = {conversion}tg_args[{slot}].as_{tag(var.dtype)};", located=False)
+            if any(isinstance(stmt, ir.For | ir.While) and may_be_long(stmt) for stmt in ir.walk(kernel.body)):
+                self.line("i64 tg_spent = 0;", located=False)
             self.body()
         self.line("", located=False)
         self.line(f"const tg_Kernel tg_kernel = {{{name}, {self._arena_bytes}, {_effort(kernel)}}};", located=False)
@@ -96,6 +99,20 @@ class _CpuPrinter(Printer):
         if isinstance(node, ir.Load) and node.dtype is ir.BOOL and node.args and not node.hints:
             return infix(prefix("*(u8*)&", code), "!=", Code("0"))  # GCC has vectors of bytes, but not of bools
         return code
+
+    def statement(self, stmt: ir.Stmt) -> None:
+        if self._in_vector_loop or not (isinstance(stmt, ir.For) and stmt.vectorize):
+            super().statement(stmt)
+            return
+        if may_be_long(stmt):  # nothing may leave a loop of vectors, so its work is counted beforehand
+            self.line(f"tg_spend({self.values(ir.maximum(stmt.stop, stmt.start) - stmt.start)[0]})", located=False)
+        self._in_vector_loop = True
+        super().statement(stmt)
+        self._in_vector_loop = False
+
+    def start_trip(self, loop: ir.For | ir.While) -> None:
+        if not self._in_vector_loop and may_be_long(loop):
+            self.line(f"tg_spend({min(work(loop.body) + 1, MOST_WORK)})", located=False)
 
     def loop_hint(self, loop: ir.For) -> str | None:
         return "#pragma omp simd" if loop.vectorize else None

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import struct
-import threading
 import zlib
 from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_uint32, c_uint64, c_void_p
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 from tegula import ir
 from tegula.errors import KernelFault, LaunchError, Loc, describe
+from tegula.locks import process_lock
 from tegula.targets import SM_90, is_strict
 from tegula.toolchain import host, store
 
@@ -32,7 +32,7 @@ _SCALARS = "tg_f32_of_bits tg_bits_of_f32 " + " ".join(
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_CLUSTER = 16
 _ALLOWANCES = ("races", "unwritten")
-_one_at_a_time = threading.Lock()
+_one_at_a_time = process_lock()
 
 
 class TensorMapValue(NamedTuple):
@@ -95,7 +95,7 @@ def _build_machine() -> bytes:
 @cache
 def machine() -> ctypes.CDLL:
     """That library, loaded so that kernels can call it."""
-    library = host.load_library(_build_machine(), public=True)
+    library = host.load_library(_build_machine(), lasting=True)
     library.tg_launch.restype = c_bool
     return library
 

@@ -22,6 +22,8 @@ from tegula.toolchain import host
 _HERE = Path(__file__).parent
 _FLAGS = ("-std=gnu++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables")
 _LINKING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", "-lgcc", "-Wl,-Bsymbolic")
+_SHORT_LOOP = 128
+"""Trips. Four such loops inside each other end within about a second, so they need not look for Ctrl-C."""
 _ABOUT_ASSEMBLY = re.compile(r"\basm\b|[Aa]ssembl|constraint")
 _UNCACHED = frozenset({"cg", "wt"})
 _ATOMIC_USES: dict[str, Use] = {"load": "ATOMIC_READS", "store": "ATOMIC_WRITES", "exchange": "ATOMIC_WRITES"}
@@ -125,6 +127,10 @@ class _HostPrinter(CudaPrinter):
         self._target, self._atomic_written = None, outer
         if self._checked and stmt.target.buffer.scope is not ir.Scope.LOCAL:
             self.line("tg_written();")
+
+    def start_trip(self, loop: ir.For | ir.While) -> None:
+        if isinstance(loop, ir.While) or loop.stop.range.high - loop.start.range.low > _SHORT_LOOP:
+            self.line("if (tg_attention) tg_attend();", located=False)
 
     def call(self, stmt: ir.Call) -> None:
         self.intrinsic_names[intrinsics.variant(stmt).function] = stmt.name

@@ -17,6 +17,7 @@ from tegula.frontend.origins import Origin, class_origin, is_generated, is_users
 from tegula.frontend.source import SourceError
 from tegula.frontend.values import compares_by_identity, is_value, parts_of, reference, size_of
 from tegula.frontend.watch import Tape, Watch, is_pinned, never_fresh
+from tegula.locks import delaying_forks
 
 _T = TypeVar("_T")
 
@@ -52,7 +53,8 @@ class Inquiry(Reader):
             self.tape.hold_weakly(argument)
         token = current.set(self)
         try:
-            yield self
+            with delaying_forks():
+                yield self
         finally:
             current.reset(token)
             while self._borrowed:

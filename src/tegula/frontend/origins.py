@@ -126,9 +126,9 @@ def _is_fixed_part(value: object) -> bool:
 
 
 def is_generated(function: FunctionType) -> bool:
-    """Whether it is one of the methods that a dataclass or a named tuple is given."""
-    module = str(function.__globals__.get("__name__"))
-    return "__create_fn__" in function.__code__.co_qualname or module.startswith("namedtuple_")
+    """Whether Python wrote it: a method of a dataclass or a named tuple, or what evaluates annotations."""
+    module, code = str(function.__globals__.get("__name__")), function.__code__
+    return "__create_fn__" in code.co_qualname or code.co_name == "__annotate__" or module.startswith("namedtuple_")
 
 
 def is_users_function(value: object) -> TypeGuard[FunctionType]:

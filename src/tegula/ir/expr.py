@@ -10,7 +10,6 @@ number of times without a name. Only a value that reads memory needs a `Let` to 
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,13 +22,14 @@ from tegula.ir.evaluate import Number, convert, evaluate
 from tegula.ir.operators import OPERATORS
 from tegula.ir.ranges import Range
 from tegula.ir.types import ADDRESS, BOOL, FLOAT32, INT32, INT64, DType
+from tegula.locks import process_lock
 
 if TYPE_CHECKING:
     from tegula.ir.buffer import Buffer
 
 _E = TypeVar("_E", bound="Expr")
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = process_lock()
 _serials = itertools.count(1)
 _NO_RANGE = Range(0, -1)
 

@@ -85,12 +85,16 @@ def _specialized(value: Any) -> Any:
 
 
 def _keep_arguments(ctx: Any, inputs: Sequence[Any], output: Any, keyword_only_inputs: Any = None) -> None:
-    ctx.save_for_backward(*(value if is_torch(value) else None for value in inputs))
-    ctx.others, ctx.keywords = [None if is_torch(value) else value for value in inputs], keyword_only_inputs or {}
+    """Autograd must have every tensor, also those in lists, to tell when one is changed in place."""
+    leaves, ctx.structure = _torch().utils._pytree.tree_flatten((list(inputs), keyword_only_inputs or {}))
+    ctx.save_for_backward(*(value if is_torch(value) else None for value in leaves))
+    ctx.others = [None if is_torch(value) else value for value in leaves]
 
 
 def _backward(backward: Function, ctx: Any, *gradients: Any) -> Any:
-    inputs = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+    trees = _torch().utils._pytree
+    leaves = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+    inputs, keywords = trees.tree_unflatten(leaves, ctx.structure)
     # Autograd often hands over a broadcast view, which few kernels take.
-    dense = [gradient.contiguous() if is_torch(gradient) else gradient for gradient in gradients]
-    return backward(*dense, *inputs, **ctx.keywords)
+    dense = trees.tree_map(lambda gradient: gradient.contiguous() if is_torch(gradient) else gradient, gradients)
+    return backward(*dense, *inputs, **keywords)

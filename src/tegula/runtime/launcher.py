@@ -11,6 +11,7 @@ from typing import Any
 from tegula import compiler, ir
 from tegula.compiler import CompiledKernel, Target, Variant
 from tegula.errors import ArgumentError, InternalError
+from tegula.locks import delaying_forks
 from tegula.passes.context import Options, Witness
 from tegula.runtime import placement, screening, streams, tracing, watching
 from tegula.runtime.arrays import Array, Pointer, Reservations, adapt, default_library, is_torch, lacks_memory, packing
@@ -101,6 +102,7 @@ class Launcher:
             results = run(*adapted, like, stream)
         return [result.owner for result in results] if isinstance(results, list) else results and results.owner
 
+    @delaying_forks()
     def _generate(self, form: Form, variants: tuple[Variant, ...]) -> Run:
         run = generate(self.program, form, variants, self._dispatch, partial(self._extend, form, variants), self)
         self._functions[form] = run

@@ -12,6 +12,7 @@ from tegula import compiler, ir
 from tegula.compiler import CompiledKernel, Target, Variant
 from tegula.errors import Loc, ToolchainError
 from tegula.ir import serialize
+from tegula.locks import delaying_forks
 from tegula.passes.context import Disjoint, Options, Remark, Witness
 from tegula.toolchain import host, nvrtc, store
 
@@ -21,6 +22,7 @@ _INDEX = "variant.json"
 class Variants:
     """The variants of one program for one target. On disk, the n-th that was compiled is the entry `<key>-<n>`."""
 
+    @delaying_forks()
     def __init__(self, program: ir.Program, target: Target, options: Options) -> None:
         self._program, self._target, self._options = program, target, options.in_environment()
         self._variables = compiler.host_vars(program)
@@ -28,6 +30,7 @@ class Variants:
         self._key = store.digest([text, repr(target), repr(self._options), *_tools(target), store.source_digest()])
         self._known: list[Variant] = []
 
+    @delaying_forks()
     def find(self, witness: Witness | None) -> Variant:
         """The variant for a launch or, without one, the one that hopes for the best."""
         for known in self._known:

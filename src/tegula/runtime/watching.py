@@ -5,7 +5,6 @@ While there is a watcher every launch takes its launcher's general path, so gene
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tegula import ir
+from tegula.locks import process_lock
 from tegula.passes.context import Options, Witness
 from tegula.runtime.placement import Place
 
@@ -39,7 +39,7 @@ class _Watched(Protocol):
 
 _watcher: Watcher | None = None
 _launchers: weakref.WeakSet[_Watched] = weakref.WeakSet()
-_lock = threading.Lock()
+_lock = process_lock()
 
 
 def current() -> Watcher | None:

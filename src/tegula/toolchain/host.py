@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _ctypes
 import contextlib
 import ctypes
 import hashlib
@@ -14,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -21,6 +23,7 @@ from pathlib import Path
 from typing import Literal
 
 from tegula.errors import TegulaError, ToolchainError
+from tegula.locks import process_lock
 from tegula.targets import Cpu
 
 Language = Literal["c", "c++"]
@@ -31,7 +34,9 @@ _NO_ROOM = re.compile("No space left|Disk quota exceeded")
 _CUT_SHORT = re.compile("cannot execute|terminated with signal|signal terminated program|failed due to signal")
 _MEMORY_FOLDER = "/dev/shm"
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_libraries: dict[tuple[bytes, bool], ctypes.CDLL] = {}
+_libraries = weakref.WeakValueDictionary[bytes, ctypes.CDLL]()
+_lasting: list[ctypes.CDLL] = []
+_loading = process_lock()
 
 
 class BuildFailure(TegulaError):
@@ -127,28 +132,45 @@ def _build(compiler: Compiler, source: str, language: Language, flags: Sequence[
     raise BuildFailure(result.stderr)
 
 
-def load_library(binary: bytes, public: bool = False) -> ctypes.CDLL:
-    """Load a shared object, once for each content. Libraries loaded later see the symbols of a `public` one."""
-    key = hashlib.sha256(binary).digest(), public
-    if key not in _libraries:
-        _libraries.setdefault(key, _load(binary, ctypes.RTLD_GLOBAL if public else ctypes.RTLD_LOCAL))
-    return _libraries[key]
+def load_library(binary: bytes, lasting: bool = False) -> ctypes.CDLL:
+    """Load a shared object, once for each content. It is unloaded when the result is dropped.
+
+    A `lasting` one never is, and libraries that are loaded later see its symbols.
+    """
+    key = hashlib.sha256(binary).digest()
+    with _loading:  # of two copies, each would have state of its own
+        if (library := _libraries.get(key)) is None:
+            library, descriptor = _load(binary, ctypes.RTLD_GLOBAL if lasting else ctypes.RTLD_LOCAL)
+            _libraries[key] = library
+            weakref.finalize(library, _unload, library._handle, descriptor).atexit = False
+            _lasting.extend([library] if lasting else [])
+    return library
 
 
-def _load(binary: bytes, mode: int) -> ctypes.CDLL:
+def _load(binary: bytes, mode: int) -> tuple[ctypes.CDLL, int | None]:
+    """The library, and the descriptor by whose path the loader knows it, if any."""
     try:
         with tempfile.NamedTemporaryFile(prefix="tegula-", suffix=".so") as file:
             file.write(binary)
             file.flush()
-            return ctypes.CDLL(file.name, mode)
+            return ctypes.CDLL(file.name, mode), None
     except OSError as error:
         problem = error
     if sys.platform == "linux":  # the temporary folder may be full, or forbid execution
         with contextlib.suppress(OSError):
-            descriptor = os.memfd_create("tegula")  # stays open: the loader knows a library by its path
+            descriptor = os.memfd_create("tegula")
             os.write(descriptor, binary)
-            return ctypes.CDLL(f"/proc/self/fd/{descriptor}", mode)
+            return ctypes.CDLL(f"/proc/self/fd/{descriptor}", mode), descriptor
     raise ToolchainError(f"cannot load compiled code: {problem}")
+
+
+def _unload(handle: int, descriptor: int | None) -> None:
+    _ctypes.dlclose(handle)
+    if descriptor is not None:
+        try:  # C++ can pin a library, and its path must not then come to name another
+            _ctypes.dlclose(_ctypes.dlopen(f"/proc/self/fd/{descriptor}", os.RTLD_NOLOAD))
+        except OSError:
+            os.close(descriptor)
 
 
 @cache

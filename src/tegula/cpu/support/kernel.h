@@ -15,10 +15,11 @@ typedef union {
   f64 as_f64;
 } tg_Slot;
 
-typedef struct {
+typedef struct tg_Fault {
   const char* message;
   const char* file;
   int line;
+  bool (*must_stop)(struct tg_Fault*);
 } tg_Fault;
 
 typedef struct {
@@ -29,6 +30,14 @@ typedef struct {
 
 //: tg_assert_failed
 #define tg_assert_failed(...) do { *tg_fault = (tg_Fault){__VA_ARGS__}; return; } while (0)
+
+//: tg_spend
+// Counts the work of a loop that may be long, and every millisecond or so asks whether the launch is being stopped.
+#define tg_spend(work)                                         \
+  if (__builtin_expect((tg_spent += (work)) > 1 << 22, 0)) {   \
+    tg_spent = 0;                                              \
+    if (tg_fault->must_stop(tg_fault)) return;                 \
+  }
 
 //: tg_prefetch
 // Into the second-level cache, since the first is busy with the work at hand.

@@ -1,7 +1,7 @@
 // The pool of threads that runs the blocks of a grid. It is built once, and serves every kernel.
 //
 // Blocks are claimed in ascending order, so a block may wait for an earlier one. The caller works too, and never
-// waits for a thread that has not yet joined in.
+// waits for a thread that has not yet joined in. In a long launch it lets Python handle its signals, such as Ctrl-C.
 
 #include <fenv.h>
 #include <pthread.h>
@@ -10,22 +10,36 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 enum {
   WORTH_SHARING = 1 << 19,  // element operations, which take about as long as waking a thread
   WORTH_A_CLAIM = 1 << 16,
+  WORTH_A_CHECK = 1 << 22,
+  MOST_UNCHECKED_BLOCKS = 64,
   SPIN_NANOSECONDS = 50000,
+  SIGNAL_NANOSECONDS = 50000000,  // taking the interpreter's lock may mean waiting 5 ms for another thread
   STACK_BYTES = 8 << 20,
   PAGE_BYTES = 4096,
 };
 
-typedef struct {
+// Starts as kernel.h's tg_Fault does.
+typedef struct Fault {
   const char* message;
   const char* file;
   int line;
+  bool (*must_stop)(struct Fault*);
   int block[3];
 } Fault;
+
+// PyEval_SaveThread, PyEval_RestoreThread and PyErr_CheckSignals.
+static struct Python {
+  void* (*release)(void);
+  void (*acquire)(void* thread);
+  int (*handle_signals)(void);
+} python;
 
 // What kernel.h calls tg_Kernel.
 typedef struct {
@@ -39,11 +53,19 @@ typedef struct {
   const void* arguments;
   int64_t width, height, blocks;
   int threads;
-  _Atomic int64_t next;
   atomic_bool failed;
+  _Alignas(64) _Atomic int64_t next;
   Fault fault;
   fenv_t floats;  // how the caller rounds and treats subnormals, which its helpers follow
 } Job;
+
+// One thread's share in a job.
+typedef struct {
+  Fault fault;
+  Job* job;
+  void* python_thread;  // of the caller
+  int64_t next_signals;
+} Runner;
 
 static struct {
   pthread_mutex_t lock;
@@ -72,32 +94,66 @@ static char* arena(int64_t bytes) {
   return memory ? (char*)memory + PAGE_BYTES / 2 : NULL;
 }
 
-static void run_blocks(Job* job, char* tiles) {
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
+}
+
+static bool is_main_thread(void) {
+#ifdef __linux__
+  return syscall(SYS_gettid) == getpid();
+#else
+  return pthread_main_np();
+#endif
+}
+
+// An exception stays with the thread, and is raised when the launch returns. A handler may launch kernels itself.
+static void handle_signals(Runner* runner) {
+  void* tiles = pthread_getspecific(arena_key);
+  const int64_t bytes = arena_bytes;
+  pthread_setspecific(arena_key, NULL);
+  python.acquire(runner->python_thread);
+  if (python.handle_signals()) runner->job->failed = true;
+  python.release();
+  free(pthread_getspecific(arena_key));
+  pthread_setspecific(arena_key, tiles);
+  arena_bytes = bytes;
+}
+
+static bool must_stop(Fault* fault) {
+  Runner* runner = (Runner*)fault;
+  if (runner->python_thread && !runner->job->failed && now() >= runner->next_signals) {
+    if (runner->next_signals && is_main_thread()) handle_signals(runner);
+    runner->next_signals = now() + SIGNAL_NANOSECONDS;
+  }
+  return runner->job->failed;
+}
+
+static void run_blocks(Runner* runner, char* tiles) {
+  Job* job = runner->job;
+  Fault* fault = &runner->fault;
   const int64_t least = WORTH_A_CLAIM / (job->kernel->work + 1) + 1;
-  Fault fault = {0};
-  while (!job->failed) {
+  const int64_t cost = job->kernel->work + WORTH_A_CHECK / MOST_UNCHECKED_BLOCKS;
+  for (int64_t spent = 0;;) {
     // Claims shrink towards the end, so that the threads finish together.
     const int64_t share = (job->blocks - job->next) / (4 * job->threads), count = share > least ? share : least;
     const int64_t first = atomic_fetch_add(&job->next, count);
     if (first >= job->blocks) return;
     int x = first % job->width, y = first / job->width % job->height, z = first / job->width / job->height;
     for (int64_t block = first; block < first + count && block < job->blocks; ++block) {
-      job->kernel->run(job->arguments, tiles, &fault, x, y, z);
-      if (fault.message) {
-        fault.block[0] = x, fault.block[1] = y, fault.block[2] = z;
-        if (!atomic_exchange(&job->failed, true)) job->fault = fault;
+      if (atomic_load_explicit(&job->failed, memory_order_relaxed)) return;
+      job->kernel->run(job->arguments, tiles, fault, x, y, z);
+      if (fault->message) {
+        fault->block[0] = x, fault->block[1] = y, fault->block[2] = z;
+        if (!atomic_exchange(&job->failed, true)) job->fault = *fault;
         return;
       }
+      if ((spent += cost) > WORTH_A_CHECK) spent = 0, must_stop(fault);
       if (++x == job->width) x = 0, ++y;
       if (y == job->height) y = 0, ++z;
     }
   }
-}
-
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
 }
 
 // Launches come in runs, so a short spin usually saves going to sleep and being woken.
@@ -115,7 +171,7 @@ static void* work(void* unused) {
     if (!job) continue;
     fesetenv(&job->floats);
     char* tiles = arena(job->kernel->tile_bytes);
-    if (tiles) run_blocks(job, tiles);
+    if (tiles) run_blocks(&(Runner){{.must_stop = must_stop}, job}, tiles);
     pthread_mutex_lock(&pool.lock);
     if (--pool.helpers == 0) pthread_cond_signal(&pool.drained);
     pthread_mutex_unlock(&pool.lock);
@@ -152,11 +208,20 @@ static bool open_job(Job* job) {
   return available;
 }
 
-static void close_job(void) {
+static void close_job(Runner* runner) {
   SPIN_WHILE(pool.helpers) {}
   pthread_mutex_lock(&pool.lock);
   pool.job = NULL;
-  while (pool.helpers) pthread_cond_wait(&pool.drained, &pool.lock);
+  while (pool.helpers) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_nsec += SIGNAL_NANOSECONDS;
+    until.tv_sec += until.tv_nsec / 1000000000, until.tv_nsec %= 1000000000;
+    if (!pthread_cond_timedwait(&pool.drained, &pool.lock, &until)) continue;
+    pthread_mutex_unlock(&pool.lock);
+    must_stop(&runner->fault);
+    pthread_mutex_lock(&pool.lock);
+  }
   pool.taken = false;
   pthread_mutex_unlock(&pool.lock);
 }
@@ -176,7 +241,9 @@ __attribute__((constructor)) static void start(void) {
   pthread_atfork(NULL, NULL, reset);
 }
 
-// Gives null, or a fault that stays valid until this thread's next launch.
+void tegula_attach(const struct Python* functions) { python = *functions; }
+
+// Called with the interpreter's lock held. Gives null, or a fault that stays valid until this thread's next launch.
 const Fault* tegula_launch(const Kernel* kernel, const void* arguments, int x, int y, int z, int threads) {
   static _Thread_local Fault fault;
   Job job = {kernel, arguments, x, y, (int64_t)x * y * z};
@@ -184,9 +251,11 @@ const Fault* tegula_launch(const Kernel* kernel, const void* arguments, int x, i
   if (job.blocks <= 0) return NULL;
   char* tiles = arena(kernel->tile_bytes);
   if (tiles) {
+    Runner runner = {{.must_stop = must_stop}, &job, python.release()};
     const bool shared = job.threads > 1 && (double)job.blocks * kernel->work >= WORTH_SHARING && open_job(&job);
-    run_blocks(&job, tiles);
-    if (shared) close_job();
+    run_blocks(&runner, tiles);
+    if (shared) close_job(&runner);
+    python.acquire(runner.python_thread);
     if (!job.failed) return NULL;
   }
   fault = job.fault;

@@ -69,6 +69,10 @@ struct tg_tensor_map {
 extern "C" {
 extern tg_state tg_now;
 
+// Set for Ctrl-C and for a fork. A loop that may be long tests it at each trip, and calls `tg_attend`.
+extern volatile int tg_attention;
+void tg_attend();
+
 // Checks an access and gives its address. Unless it is local, a write or an update is followed by `tg_written`.
 void* tg_access(const void* array, long long index, int site);
 void tg_written();

@@ -15,3 +15,4 @@
 #include "mma.cc"
 #include "wgmma.cc"
 #include "scheduler.cc"
+#include "forks.cc"

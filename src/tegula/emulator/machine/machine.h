@@ -231,8 +231,11 @@ void wake_all(std::vector<Thread*>& threads);
 void yield();
 void poll(const void* address);
 void watch_for_change(const void* address, int bytes);
-void stop_if_interrupted();
 [[noreturn]] void abandon_launch();
+
+// forks.cc
+void begin_work();
+void end_work();
 
 // warps.cc
 void converge(u32 lanes, const char* what, Collective collective, void* operands);

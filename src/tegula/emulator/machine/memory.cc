@@ -190,7 +190,7 @@ void land_copies(u32 last_group, const MBarrier* barrier) {
 void* tg_access(const void* array, long long index, int site_number) {
   const tg_place place{array, index, site_number};
   const tg_site& site = site_at(site_number);
-  stop_if_interrupted();
+  if (tg_attention) tg_attend();
   if (site.use == TG_READS) return const_cast<u8*>(load(place, site.element_bytes));
   if (site.use != TG_WRITES) return access_atomically(place);
   if (buffer_at(site_number).scope == TG_SHARED) {

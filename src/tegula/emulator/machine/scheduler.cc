@@ -7,6 +7,7 @@
 #include "machine.h"
 
 tg_state tg_now;
+volatile int tg_attention;
 
 namespace {
 
@@ -42,10 +43,6 @@ void abandon_launch() {
   Context abandoned;
   abandoned.switch_to(caller);
   __builtin_unreachable();
-}
-
-void stop_if_interrupted() {
-  if (interrupted) fail(current->site, "the launch was interrupted");
 }
 
 void suspend() {
@@ -167,7 +164,7 @@ void run_next() {
   if (launch.seed) std::swap(ready.front(), ready[random_number() % ready.size()]);
   Thread& thread = *(current = ready.front());
   ready.pop_front();
-  stop_if_interrupted();
+  if (tg_attention) tg_attend();
   tg_now.thread.x = thread.index;
   tg_now.block = thread.block->id;
   tg_now.shared = thread.block->shared;
@@ -205,15 +202,17 @@ void run_grid() {
 
 // An address that the checks had to trust may still be wild, and a loop may be endless. The process survives both.
 pthread_t launcher;
+bool catches_signals;
 struct sigaction earlier_actions[std::size(SIGNALS)];
 
 void restore_signals() {
+  if (!std::exchange(catches_signals, false)) return;
   for (size_t n = 0; n < std::size(SIGNALS); ++n) sigaction(SIGNALS[n], &earlier_actions[n], nullptr);
 }
 
 void on_signal(int number, siginfo_t* info, void*) {
   if (number == SIGINT) {
-    interrupted = true;
+    tg_attention = interrupted = true;
     return;
   }
   if (!pthread_equal(pthread_self(), launcher)) return restore_signals();  // it recurs, for its own handler
@@ -229,6 +228,7 @@ void catch_signals() {
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO | SA_NODEFER;
   launcher = pthread_self();
+  catches_signals = true;
   for (size_t n = 0; n < std::size(SIGNALS); ++n) {
     sigaction(SIGNALS[n], nullptr, &earlier_actions[n]);
     if (earlier_actions[n].sa_handler != SIG_IGN) sigaction(SIGNALS[n], &action, nullptr);
@@ -242,6 +242,14 @@ void run_scheduler() {
     fault = {-1, "the emulator ran out of memory", "launch fewer blocks that wait for each other"};
   }
   abandon_launch();
+}
+
+void end_run() {
+  restore_signals();
+  resident.clear();
+  ready.clear();
+  spinning.clear();
+  described_at.clear();
 }
 
 // Runs the grid, or those of its clusters that are on trial, to the end or to the first fault.
@@ -259,13 +267,8 @@ void run() {
   scheduler.prepare(scheduler_stack.data(), scheduler_stack.size(), run_scheduler);
   catch_signals();
   caller.switch_to(scheduler);
-  restore_signals();
+  end_run();
   if (std::exchange(interrupted, false)) raise(SIGINT);
-
-  resident.clear();
-  ready.clear();
-  spinning.clear();
-  described_at.clear();
 }
 
 // Memory ends as the launch itself left it.
@@ -283,6 +286,12 @@ void run_trial() {
 }
 
 }  // namespace
+
+void tg_attend() {
+  tg_attention = false;
+  begin_work();
+  if (interrupted) fail(current->site, "the launch was interrupted");
+}
 
 // Time is a count of how often it has been asked for. A loop that watches it may end by itself, so it is no deadlock.
 long long tg_model_clock() {
@@ -305,6 +314,7 @@ struct Report {
 
 // Gives whether the kernel ran to its end. If not, the report holds until the next launch.
 extern "C" bool tg_launch(const Launch* wanted, Report* report) {
+  begin_work();
   launch = *wanted;
   strict = launch.program->checked && launch.strict;
   tracking = strict || (launch.program->checked && launch.shared_bytes && !launch.allows_races);
@@ -316,5 +326,6 @@ extern "C" bool tg_launch(const Launch* wanted, Report* report) {
   if (fault.message.empty() && !doubted_clusters.empty() && may_be_tried()) run_trial();
   if (strict) forget_global_accesses();
   *report = {fault.site, fault.message.c_str(), fault.hint.c_str()};
+  end_work();
   return fault.message.empty();
 }

@@ -18,6 +18,7 @@ from tegula.frontend import observe
 from tegula.frontend.origins import Origin, origin_of, passes_arguments_on
 from tegula.frontend.recorder import Recorder
 from tegula.frontend.source import surroundings
+from tegula.locks import delaying_forks
 from tegula.tilelang.frontend import parameters
 from tegula.tilelang.frontend.buffers import Buffer
 from tegula.tilelang.frontend.kernels import kernels_of
@@ -210,7 +211,7 @@ def _check_bound(program: ir.Program) -> None:
 
 def run(source: Source, trace: Trace, declared: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
     """Run a function into a trace, with parameters made from `declared`, and give what it returns."""
-    with trace.active():
+    with delaying_forks(), trace.active():
         values = {
             name: parameters.declare(name, observe.current.get().whole(annotation))
             for name, annotation in declared.items()
