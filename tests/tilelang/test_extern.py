@@ -233,3 +233,29 @@ def test_markers_can_be_dropped_from_a_function():
     assert tilelang.compile(tirx.PrimFunc(marked.params, body, attrs=marked.attrs), out_idx=0)().item() == 5
     with pytest.raises(tegula.CompileError, match=r"tirx\.For is one of"):
         tirx.stmt_functor.post_order_visit(marked.body, lambda node: isinstance(node, tirx.For))
+
+
+PAIRS = """
+#include <cuda_fp8.h>
+__device__ void pairs(float* x) {
+  const __half2 a = __floats2half2_rn(x[0], x[1]), b = __nv_cvt_fp8x2_to_halfraw2(0xc038, __NV_E4M3);  // 1 and -2
+  *(float2*)x = __half22float2(__hsub2(__hmul2(a, b), __hneg2(a)));
+  const __nv_bfloat162 c = __float22bfloat162_rn({x[2], x[3]});
+  x[2] = __high2float(__hfma2(c, c, __hadd2(c, c)));
+  x[3] = __nv_cvt_float2_to_fp8x2({1e9f, 1}, __NV_SATFINITE, __NV_E4M3);
+  x[4] = __vmaxs2(0x0001ffff, 0x00000002) + (__vcmpeq4(0x0102, 0x0103) == 0xffffff00);
+}
+"""
+
+
+@pytest.mark.targets("cuda", "cuda:sm_80", "emulator")
+def test_cudas_functions_of_pairs(device):
+    @T.prim_func
+    def pairs(x: T.Tensor((5,), "float32")):
+        with T.Kernel(1, threads=1, prelude=PAIRS):
+            T.call_extern("void", "pairs", x)
+
+    tilelang.compile(pairs)(x := torch.tensor([3.0, 5, 1, 4, 0], device=device))
+    assert x.tolist() == [6, -5, 24, 0x387E, 0x10003]
+    with tegula.runtime.use_target("cuda"):
+        assert "fma.rn.f16x2" in tilelang.compile(pairs).compiled()[0].ptx

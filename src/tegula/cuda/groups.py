@@ -101,12 +101,11 @@ class Divergence:
 
     def __init__(self, kernel: ir.Kernel, trusting: bool = False) -> None:
         self.trusting = trusting
-        self._agreeing = _SAME_IN_A_BLOCK | _SAME_IN_A_WARP if trusting and kernel.threads <= WARP else _SAME_IN_A_BLOCK
         self.vars: set[ir.Var] = {kernel.thread}
         self.locals = _set_by_part_of_a_group(kernel)
         before = None
         while before != (before := (len(self.vars), len(self.locals))):
-            self._visit(kernel.body, False)
+            self._visit(kernel.body, False, Group(0, kernel.threads))
 
     def varies(self, *exprs: ir.Expr) -> bool:
         if any(not self.vars.isdisjoint(expr.vars) for expr in exprs):
@@ -130,21 +129,34 @@ class Divergence:
         branches = (stmt for stmt in block if isinstance(stmt, ir.If) and ir.jumps((stmt,)))
         return any(self.splits(stmt) or self._some_leave(stmt.then + stmt.otherwise) for stmt in branches)
 
-    def _visit(self, block: ir.Block, split: bool) -> None:
-        for stmt in block:
+    def _visit(self, block: ir.Block, split: bool, group: Group) -> None:
+        in_one_warp = self.trusting and group.first // WARP == (group.stop - 1) // WARP
+        agreeing = _SAME_IN_A_BLOCK | _SAME_IN_A_WARP if in_one_warp else _SAME_IN_A_BLOCK
+        for place, stmt in enumerate(block):
             if inner := ir.blocks(stmt):
                 differs = isinstance(stmt, ir.Parallel) or self.splits(stmt)
+                shared_next = _broadcast_after(block, place) - self.locals if in_one_warp else set()
                 for body in inner:
                     self.vars.update(ir.bound_by(stmt) if differs else ())
-                    self._visit(body, split or differs)
-            elif is_thread_level(stmt) and (split or self._gives_own_values(stmt)):
+                    self._visit(body, split or differs, group.inside(stmt))
+                self.locals -= shared_next
+            elif is_thread_level(stmt) and (split or self._gives_own_values(stmt, agreeing)):
                 self.vars.update(ir.bound_by(stmt))
                 self.locals.update(buffer for buffer in ir.effects(stmt).writes if buffer.scope is ir.Scope.LOCAL)
 
-    def _gives_own_values(self, stmt: ir.Stmt) -> bool:
+    def _gives_own_values(self, stmt: ir.Stmt, agreeing: frozenset[str]) -> bool:
         if isinstance(stmt, ir.Let | ir.Store) or (self.trusting and isinstance(stmt, ir.Asm | ir.Extern)):
             return self.varies(*ir.expressions(stmt))
-        return not (isinstance(stmt, ir.Call) and stmt.name in self._agreeing)
+        return not (isinstance(stmt, ir.Call) and stmt.name in agreeing)
+
+
+def _broadcast_after(block: ir.Block, place: int) -> set[ir.Buffer]:
+    """The scalar that a branch may set in some lanes, if a shuffle's result replaces it straight afterwards."""
+    match block[place : place + 3]:
+        case ir.If() as branch, ir.Call("shuffle", result=result), ir.Store(ir.Address(scalar), value):
+            is_whole = scalar.scope is ir.Scope.LOCAL and scalar.root.size == 1
+            return {scalar} if is_whole and value is result and not ir.jumps((branch,)) else set()
+    return set()
 
 
 def _set_by_part_of_a_group(kernel: ir.Kernel) -> set[ir.Buffer]:

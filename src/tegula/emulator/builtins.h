@@ -154,3 +154,30 @@ template <class T, class U, class V> TG_FN T atomicCAS(T* place, U expected, V v
 //: __cvta_generic_to_shared
 // Only PTX can use the result, so it need not be the emulator's own address.
 TG_FN size_t __cvta_generic_to_shared(const void* pointer) { return (const u8*)pointer - tg_shared; }
+
+//: __v${op}${sign}${lanes}
+//| op result = max a<b?b:a | min a<b?a:b | cmpgt -(a>b) | cmpge -(a>=b) | cmplt -(a<b) | cmple -(a<=b)
+//| sign letter = u u | s i
+//| lanes bits = 2 16 | 4 8
+TG_FN u32 __v${op}${sign}${lanes}(u32 left, u32 right) {
+  return tg_by_lanes<${letter}${bits}>(left, right, [](int a, int b) { return ${result}; });
+}
+
+//: __v${name}${lanes}
+//| name result = add a+b | sub a-b | cmpeq -(a==b) | cmpne -(a!=b)
+//| lanes bits = 2 16 | 4 8
+TG_FN u32 __v${name}${lanes}(u32 left, u32 right) {
+  return tg_by_lanes<u${bits}>(left, right, [](int a, int b) { return ${result}; });
+}
+
+//: tg_by_lanes
+template <class T, class Op> TG_FN u32 tg_by_lanes(u32 left, u32 right, Op op) {
+  u32 packed = 0;
+  for (int at = 0, bits = 8 * sizeof(T); at < 32; at += bits)
+    packed |= (op(T(left >> at), T(right >> at)) & ((1u << bits) - 1)) << at;
+  return packed;
+}
+
+//: __st${hint}
+//| hint = wb | cg | cs | wt
+template <class T> TG_FN void __st${hint}(T* to, T value) { *to = value; }

@@ -23,9 +23,9 @@ _LANGUAGE = {
         "builds hardware descriptors by hand, which is not supported",
         "use T.wgmma_gemm and T.tma_copy",
     ),
-    r"ptx_mma(_sp)?|ptx_ldmatrix|mma_(store|fill)": ("is not supported", "use T.gemm, or TensorCoreIntrinEmitter"),
+    r"ptx_mma_sp|mma_(store|fill)": ("is not supported", "use T.gemm, or TensorCoreIntrinEmitter"),
     r"copy_cluster": ("is not supported", "exchange the tile through global memory"),
-    r"call_intrin|call_c?packed.*|call_llvm.*|tvm_.*|env_thread|eager|decl_buffer|axis|init": (
+    r"call_c?packed.*|call_llvm.*|tvm_.*|env_thread|eager|decl_buffer|axis|init": (
         "is one of TVM's internals",
         "write the kernel with T.Kernel and the tile ops",
     ),

@@ -52,6 +52,101 @@ template <class T> TG_FN T __h${op}(T a, T b) { return (float)a ${symbol} (float
 //: __hfma
 template <class T> TG_FN T __hfma(T a, T b, T c) { return fmaf(a, b, c); }
 
+//: __half2 __half2_raw half2 __nv_bfloat162 __nv_bfloat162_raw nv_bfloat162 tg_pair
+template <class T> struct alignas(4) tg_pair { T x, y; };
+typedef tg_pair<half_t> __half2, half2;
+typedef tg_pair<bfloat16_t> __nv_bfloat162, nv_bfloat162;
+// A pair as its bits.
+template <class T> struct alignas(4) tg_raw_pair {
+  u16 x, y;
+  tg_raw_pair() = default;
+  __device__ tg_raw_pair(tg_pair<T> pair) : x(pair.x.bits), y(pair.y.bits) {}
+  __device__ operator tg_pair<T>() const { return {T::of(x), T::of(y)}; }
+};
+typedef tg_raw_pair<half_t> __half2_raw;
+typedef tg_raw_pair<bfloat16_t> __nv_bfloat162_raw;
+
+//: __floats2${name}2_rn __float22${name}2_rn __float2${name}2_rn __${name}22float2 __${name}2${same}2 __halves2${name}2
+//| name T ptx = half half_t f16x2 | bfloat16 bfloat16_t bf16x2
+//| same = half | bfloat16
+TG_FN tg_pair<${T}> __floats2${name}2_rn(float low, float high) {
+#ifdef __CUDA_ARCH__
+  u32 bits;
+  asm("cvt.rn.${ptx}.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return *(tg_pair<${T}>*)&bits;
+#else
+  return {low, high};
+#endif
+}
+TG_FN tg_pair<${T}> __float22${name}2_rn(float2 a) { return __floats2${name}2_rn(a.x, a.y); }
+TG_FN tg_pair<${T}> __float2${name}2_rn(float a) { return __floats2${name}2_rn(a, a); }
+TG_FN float2 __${name}22float2(tg_pair<${T}> a) { return {a.x, a.y}; }
+TG_FN tg_pair<${T}> __${name}2${name}2(${T} a) { return {a, a}; }
+TG_FN tg_pair<${T}> __halves2${name}2(${T} low, ${T} high) { return {low, high}; }
+
+//: __${side}2half __${side}2bfloat16 __${side}2float
+//| side member = low x | high y
+TG_FN half_t __${side}2half(__half2 a) { return a.${member}; }
+TG_FN bfloat16_t __${side}2bfloat16(__nv_bfloat162 a) { return a.${member}; }
+template <class T> TG_FN float __${side}2float(tg_pair<T> a) { return a.${member}; }
+
+//: __hfma2
+template <class T> TG_FN tg_pair<T> __hfma2(tg_pair<T> a, tg_pair<T> b, tg_pair<T> c) {
+#ifdef __CUDA_ARCH__
+  u32 bits;
+  if constexpr (std::is_same_v<T, half_t>)
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(*(u32*)&a), "r"(*(u32*)&b), "r"(*(u32*)&c));
+  else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(*(u32*)&a), "r"(*(u32*)&b), "r"(*(u32*)&c));
+  return *(tg_pair<T>*)&bits;
+#else
+  return {tg_f64_to_odd_f32((double)a.x * b.x + c.x), tg_f64_to_odd_f32((double)a.y * b.y + c.y)};
+#endif
+}
+
+//: __hadd2 __hsub2 __hmul2 __hneg2
+// As multiply-adds, which are all that bfloat16 has before sm_90.
+template <class T> TG_FN tg_pair<T> tg_both(u16 half, u16 bfloat16) {
+  const T each = T::of(std::is_same_v<T, half_t> ? half : bfloat16);
+  return {each, each};
+}
+template <class T> TG_FN auto __hadd2(tg_pair<T> a, tg_pair<T> b) { return __hfma2(a, tg_both<T>(0x3c00, 0x3f80), b); }
+template <class T> TG_FN auto __hsub2(tg_pair<T> a, tg_pair<T> b) { return __hfma2(b, tg_both<T>(0xbc00, 0xbf80), a); }
+template <class T> TG_FN auto __hmul2(tg_pair<T> a, tg_pair<T> b) { return __hfma2(a, b, tg_both<T>(0x8000, 0x8000)); }
+template <class T> TG_FN auto __hneg2(tg_pair<T> a) { return __hmul2(a, tg_both<T>(0xbc00, 0xbf80)); }
+
+//: __nv_fp8x2_storage_t __nv_fp8_storage_t __NV_SATFINITE __NV_E4M3 __NV_E5M2
+typedef u8 __nv_fp8_storage_t;
+typedef u16 __nv_fp8x2_storage_t;
+enum __nv_saturation_t { __NV_SATFINITE = 1 };
+enum __nv_fp8_interpretation_t { __NV_E4M3, __NV_E5M2 };
+
+//: __nv_cvt_float2_to_fp8x2
+TG_FN __nv_fp8x2_storage_t __nv_cvt_float2_to_fp8x2(float2 a, __nv_saturation_t, __nv_fp8_interpretation_t kind) {
+#if __CUDA_ARCH__ >= 890
+  u16 bits;
+  if (kind == __NV_E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(a.y), "f"(a.x));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(a.y), "f"(a.x));
+  return bits;
+#else
+  if (kind == __NV_E4M3) return tg_f32_to_e4m3(a.x) | tg_f32_to_e4m3(a.y) << 8;
+  return tg_f32_to_e5m2(a.x) | tg_f32_to_e5m2(a.y) << 8;
+#endif
+}
+
+//: __nv_cvt_fp8x2_to_halfraw2
+TG_FN __half2_raw __nv_cvt_fp8x2_to_halfraw2(__nv_fp8x2_storage_t a, __nv_fp8_interpretation_t kind) {
+#if __CUDA_ARCH__ >= 890
+  u32 bits;
+  if (kind == __NV_E4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(a));
+  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(bits) : "h"(a));
+  return *(__half2_raw*)&bits;
+#else
+  if (kind == __NV_E4M3) return __half2{tg_e4m3_to_f32(a & 255), tg_e4m3_to_f32(a >> 8)};
+  return __half2{tg_e5m2_to_f32(a & 255), tg_e5m2_to_f32(a >> 8)};
+#endif
+}
+
 //: __builtin_memcpy __builtin_memset memcpy memset
 #ifdef __CUDA_ARCH__
 #define __builtin_memcpy memcpy

@@ -59,7 +59,21 @@ def init_barriers(frame: Frame, stmts: Sequence[ir.InitBarriers], kernel: ir.Ker
                 b.call("mbarrier_init", frame.flat(stmt.barriers).at(number), arrivals)
         if frame.gpu.tma:
             b.call("fence_barrier_init")
-    if kernel.cluster > 1 and frame.group.count == kernel.threads:
+    if kernel.cluster > 1 and frame.group.count == kernel.threads and not _meets_the_cluster_first(kernel, stmts):
         b.call("cluster_sync")
     else:
         synchronize(frame, kernel, ids)
+
+
+def _meets_the_cluster_first(kernel: ir.Kernel, inits: Sequence[ir.InitBarriers]) -> bool:
+    """Whether the program waits for the cluster by itself, after these and before any known use of another block's."""
+    if inits[-1] not in kernel.body:
+        return False
+    for stmt in kernel.body[kernel.body.index(inits[-1]) :]:
+        if isinstance(stmt, ir.Call) and stmt.name in ("cluster_sync", "cluster_wait"):
+            return True
+        for inner in ir.walk([stmt]):
+            multicasts = isinstance(inner, ir.Copy) and inner.multicast > 1
+            if multicasts or (isinstance(inner, ir.Call) and inner.name == "mbarrier_arrive_remote"):
+                return False
+    return False

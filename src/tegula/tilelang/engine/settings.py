@@ -84,6 +84,8 @@ def configure(
         raise KernelError(f"expected a function marked @T.prim_func, not a {type(func).__name__}")
     given = {**func.attrs.get("tilelang_pass_configs", {}), **(pass_configs or {})}
     config = {str(key): value for key, value in given.items()}
+    if config.get(Key.TIR_ADD_LOWER_PASS):
+        raise KernelError(f"{Key.TIR_ADD_LOWER_PASS} is not supported: Tegula has an IR and passes of its own")
     flags = Flags()
     for source in func.attrs.get("tilelang_compile_flags"), compile_flags, config.get(Key.TL_DEVICE_COMPILE_FLAGS):
         flags.read(source)

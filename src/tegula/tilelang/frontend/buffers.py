@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tegula import ir
@@ -74,9 +75,16 @@ class Buffer:
     def __iter__(self) -> Iterator[Any]:
         raise KernelError(f"cannot iterate over the buffer {self.name}", "loop over its indices with T.serial")
 
-    def access_ptr(self, access_mask: Any = "r", ptr_type: Any = None, offset: Any = 0, extent: Any = None) -> Pointer:
-        """A pointer to the element at a row-major offset."""
-        return Pointer(self, unflatten(index_of(offset), self.extents))
+    def access_ptr(
+        self, access_mask: Any = "r", ptr_type: Any = None, content_lanes: int = 1, offset: Any = 0, extent: Any = None
+    ) -> Pointer:
+        """A pointer to the element at an offset in memory."""
+        start = simplify(index_of(offset))
+        if content_lanes != 1:
+            raise KernelError("access_ptr does not support content_lanes", "count the offset in single elements")
+        if start is not ir.ZERO and self.storage.strides != replace(self.storage, strides=()).strides:
+            raise KernelError(f"{self.name} has strides, so it takes no flat offset", "use T.address_of an element")
+        return Pointer(self, tuple(map(simplify, unflatten(start, self.extents))))
 
     def as_scalar(self) -> PrimExpr:
         raise KernelError(f"{self.name} is a buffer, but a scalar is needed here", f"index it, as in {self.name}[0]")

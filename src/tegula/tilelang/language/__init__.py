@@ -25,6 +25,7 @@ from tegula.tilelang.language.builtin import *
 from tegula.tilelang.language.copy_op import *
 from tegula.tilelang.language.customize import *
 from tegula.tilelang.language.gemm_op import *
+from tegula.tilelang.language.instructions import *
 from tegula.tilelang.language.kernel import *
 from tegula.tilelang.language.loop import *
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS as _FUNCTIONS

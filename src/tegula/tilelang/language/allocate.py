@@ -68,6 +68,8 @@ def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None
     values = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
     if len(values) > 1:
         raise KernelError("T.alloc_var takes one initial value")
+    if others := [name for name in (*args, scope) if isinstance(name, str) and not name.startswith("local")]:
+        raise KernelError(f"T.alloc_var does not support the scope {others[0]!r}", "allocate a buffer of shape (1,)")
     kind = DataType(dtype)
     buffer = alloc_buffer((), "int64" if kind == "handle" else kind, "local.var")
     variable = VectorVariable(buffer, ()) if kind.lanes > 1 else Variable(buffer, ())

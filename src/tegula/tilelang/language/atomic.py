@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 from tegula import ir
 from tegula.tilelang.frontend import loops, tiles
 from tegula.tilelang.frontend.buffers import neighbours, region_of
+from tegula.tilelang.frontend.hints import check_annotations
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.parameters import launch_vars
 from tegula.tilelang.frontend.trace import current
@@ -62,6 +63,7 @@ def _update(op: ir.AtomicOp) -> Callable[..., Any]:
         use_tma: bool = False,
         annotations: Any = None,
     ) -> Any:
+        check_annotations(annotations, f"T.atomic_{op}")
         if not (tiles.has_extent(dst) or tiles.has_extent(value)):
             return _element(op, dst, [value], memory_order, return_prev)
         if return_prev:

@@ -11,6 +11,7 @@ from tegula import ir
 from tegula.targets import WARP
 from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import Buffer
+from tegula.tilelang.frontend.hints import check_annotations
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, describe, expr_of, truth, wrap
@@ -35,6 +36,7 @@ def copy(
     Outside a global tensor a read gives zero and a write is dropped. The compiler chooses the instructions,
     and the threads too unless `loop_layout` says which copies what.
     """
+    check_annotations(annotations, "T.copy")
     source, target = tiles.paired(src, dst, "T.copy")
     if arrange := arranger(loop_layout, annotations):
         tiles.move_by(arrange, source, target)
@@ -58,6 +60,7 @@ def async_copy(
     src: Any, dst: Any, *, coalesced_width: Any = None, annotations: Any = None, loop_layout: Any = None
 ) -> None:
     """Start a copy from global to shared memory as a group of its own, for `T.ptx_wait_group` to wait for."""
+    check_annotations(annotations, "T.async_copy")
     source, target = _explicit(src, dst, "T.async_copy")
     if (source.buffer.scope, target.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
         raise KernelError("T.async_copy only copies from global to shared memory", "use T.copy")
@@ -95,6 +98,7 @@ def tma_copy(
     The blocks of `cluster_mask` all get the tile that the first of them names, each by a load of its own.
     With `leader_scope_threads`, each run of so many threads makes a copy of its own.
     """
+    check_annotations(annotations, "T.tma_copy")
     source, target = _explicit(src, dst, "T.tma_copy")
     if cluster_mask is not None:
         source = replace(

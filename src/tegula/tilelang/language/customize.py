@@ -15,7 +15,7 @@ from tegula.tilelang.frontend.parameters import global_buffer, launch_vars, size
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import describe, index_of, plain
 
-__all__ = ["access_ptr", "address_of", "reshape", "view"]
+__all__ = ["access_ptr", "address_of", "buffer_store", "reshape", "tvm_access_ptr", "type_annotation", "view"]
 
 
 def _bits(extents: Sequence[ir.Expr], dtype: DataType) -> ir.Expr:
@@ -75,11 +75,35 @@ def reshape(src: Any, shape: Any) -> Buffer:
     return view(src, shape)
 
 
-def access_ptr(base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, **hints: Any) -> Pointer:
+def access_ptr(
+    base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None, ignore_last_ndim: int = 0
+) -> Pointer:
     """A pointer to a buffer's, a slice's or an element's first element, or `offset` elements further on."""
     region = region_of(base, "the operand of T.access_ptr")
-    *outer, last = region.starts or (None,)
+    kept = region.starts[: max(len(region.starts) - ignore_last_ndim, 0)]
+    *outer, last = (*kept, *[ir.ZERO] * (len(region.starts) - len(kept))) or (None,)
     return Pointer(region.buffer, () if last is None else (*outer, last + index_of(offset)))
+
+
+def pointer_at(data: Any, offset: Any) -> Pointer:
+    """A pointer so many elements past another, across the ends of rows."""
+    region = region_of(data, "the pointer")
+    return region.buffer.access_ptr(offset=flatten(region.starts, region.buffer.extents) + index_of(offset))
+
+
+type_annotation = DataType
+
+
+def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any) -> Pointer:
+    """A pointer `offset` elements past a buffer's `data`."""
+    if (own := region_of(data, "the pointer").dtype).bits != DataType(ptype).bits:
+        raise KernelError(f"T.tvm_access_ptr cannot count a buffer of {own} in {ptype}", "use T.view")
+    return pointer_at(data, offset)
+
+
+def buffer_store(buffer: Buffer, value: Any, indices: Any) -> None:
+    """`buffer[indices] = value`."""
+    buffer[indices] = value
 
 
 def address_of(obj: Any) -> Pointer:

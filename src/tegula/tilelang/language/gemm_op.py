@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tegula import ir
 from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import region_of
+from tegula.tilelang.frontend.hints import check_annotations
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
 from tegula.tilelang.frontend.values import constant, truth
@@ -86,6 +87,7 @@ def gemm(
     """
     trace = current()
     trace.collective("T.gemm")
+    check_annotations(annotations, "T.gemm")
     if mbar is not None:
         raise KernelError("T.gemm with `mbar` is a Blackwell feature, which Tegula does not compile for")
     a, b, c = _matrix(A, "A", transpose_A), _matrix(B, "B", transpose_B), _matrix(C, "C")
@@ -99,7 +101,7 @@ def gemm(
             trace.snapshot("accumulate", ~truth(clear_accum)),
             tf32=a.buffer.dtype.element is ir.FLOAT32,
             split=_SPLITS[int(policy)],
-            asynchronous=wg_wait == -1 and total is c,
+            asynchronous=(annotations or {}).get("wg_wait", wg_wait) == -1 and total is c,
         )
     )
     if total is not c:
@@ -120,7 +122,7 @@ def wgmma_gemm(
     annotations: Any = None,
 ) -> None:
     """Start a product, for `wait_wgmma` to wait for."""
-    gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, wg_wait=-1)
+    gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, wg_wait=-1, annotations=annotations)
 
 
 def gemm_sp(

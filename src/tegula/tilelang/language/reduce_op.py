@@ -116,6 +116,7 @@ def reduce(
     trace, source = current(), tiles.tile_of(buffer, "the input of a reduction")
     axis = _axis(dim, source)
     target, longer = _result_tile(out, source, axis)
+    nan_propagate = (annotations or {}).get("nan_propagate", nan_propagate)
     monoid = Monoid.named(reduce_type.removeprefix("abs"), target.buffer.dtype.element, nan_propagate).widened
     dtype = DataType(monoid.dtype.name)
     change = abs if reduce_type.startswith("abs") else None
@@ -146,7 +147,7 @@ def _reduction(kind: str, gives: str) -> Callable[..., None]:
         nan_propagate: bool = False,
         annotations: Any = None,
     ) -> None:
-        reduce(buffer, out, kind, dim, clear, batch, nan_propagate)
+        reduce(buffer, out, kind, dim, clear, batch, nan_propagate, annotations)
 
     function.__name__ = function.__qualname__ = f"reduce_{kind}"
     function.__doc__ = f"Put {gives} along `dim` into `out`. Without `clear`, `out`'s own value joins in."

@@ -24,6 +24,9 @@ class PassConfigKey(enum.StrEnum):
     TL_DEVICE_COMPILE_FLAGS = enum.auto()
     TL_DISABLE_THREAD_STORAGE_SYNC = enum.auto()
 
+    # It is refused.
+    TIR_ADD_LOWER_PASS = enum.auto()
+
     # Those that steer TVM's passes or ask for reports. They cannot change a result.
     TL_AST_PRINT_ENABLE = enum.auto()
     TL_CONFIG_INDEX_BITWIDTH = enum.auto()
@@ -59,6 +62,20 @@ class PassConfigKey(enum.StrEnum):
     TL_REDUCER_FORCE_BASELINE = enum.auto()
     TL_STORAGE_REWRITE_DETECT_INPLACE = enum.auto()
     TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    TL_CPU_PARALLEL = enum.auto()
+    TL_CPU_PARALLEL_MIN_TRIP = enum.auto()
+    TL_CUDA_COMPILER = enum.auto()
+    TL_ENABLE_AUTO_SCHEDULE = enum.auto()
+    TL_ENABLE_AUTO_WARP_SPECIALIZATION = enum.auto()
+    TL_ENABLE_FP32X2_REDUCTION = enum.auto()
+    TL_SIMPLIFY_APPLY_CONSTRAINTS_TO_BOOLEAN_BRANCHES = "apply_constraints_to_boolean_branches"
+    TL_SIMPLIFY_CONVERT_BOOLEAN_TO_AND_OF_ORS = "convert_boolean_to_and_of_ors"
+    TL_SIMPLIFY_PROPAGATE_KNOWNS_TO_PROVE_CONDITIONAL = "propagate_knowns_to_prove_conditional"
+    TL_SIMPLIFY_PROPAGATE_KNOWNS_TO_SIMPLIFY_EXPRESSIONS = "propagate_knowns_to_simplify_expressions"
+    TL_SIMPLIFY_TRANSITIVELY_PROVE_INEQUALITIES = "transitively_prove_inequalities"
+    ARITH_Z3_RLIMIT = "arith.z3_rlimit"
+    TIR_ENABLE_DEBUG = enum.auto()
+    TIR_ENABLE_EQUIV_TERMS_IN_CSE = "tir.enable_equiv_terms_in_cse_tir"
     TL_DUMP_IR_DIR = "tl.dump_ir_path"
     TL_SIMPLIFY = "tl.Simplify"
     TL_SIMPLIFY_ENABLE_LET_INLINE = "enable_simplify_let_inline"

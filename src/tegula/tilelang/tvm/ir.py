@@ -6,8 +6,9 @@ from typing import Any
 from tegula.tilelang import refusals
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.values import PrimExpr, expr_of, is_scalar
+from tegula.tilelang.language.instructions import Op
 
-__all__ = ["PrimExpr", "assert_structural_equal", "structural_equal"]
+__all__ = ["Op", "PrimExpr", "assert_structural_equal", "structural_equal"]
 
 
 def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:

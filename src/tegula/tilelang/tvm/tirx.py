@@ -1,5 +1,6 @@
 """TVM's expressions, as the values of the language. Its statements, but for calls, are refused by name."""
 
+import sys
 from typing import Any
 
 from tegula.tilelang import refusals
@@ -9,14 +10,16 @@ from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.functions import PrimFunc
 from tegula.tilelang.frontend.values import FloatImm, IntImm, PrimExpr, Var, expr_of, size_symbol, wrap
 from tegula.tilelang.language.builtin import call_extern, call_pure_extern
+from tegula.tilelang.language.instructions import Op, call_intrin
 from tegula.tilelang.language.math_intrinsics import FUNCTIONS
 from tegula.tilelang.language.rounding import Cast, cast
 from tegula.tilelang.tvm import stmt_functor
 from tegula.tilelang.tvm.stmt_functor import Call, Evaluate, StringImm
 
 __all__ = [
-    "Buffer", "BufferLoad", "BufferRegion", "Call", "Cast", "Evaluate", "FloatImm", "IntImm", "PrimExpr", "PrimFunc",
-    "SizeVar", "StringImm", "Var", "call_extern", "call_pure_extern", "cast", "const", "convert", "stmt_functor",
+    "Buffer", "BufferLoad", "BufferRegion", "Call", "Cast", "Evaluate", "FloatImm", "IntImm", "Op", "PrimExpr",
+    "PrimFunc", "SizeVar", "StringImm", "Var", "call_extern", "call_intrin", "call_pure_extern", "cast", "const",
+    "convert", "stmt_functor",
 ]  # fmt: skip
 
 SizeVar = size_symbol
@@ -34,8 +37,10 @@ __path__: list[str] = []
 
 
 def __getattr__(name: str) -> Any:
+    if name == "op":
+        return sys.modules[__name__]
     if name in FUNCTIONS:
         return FUNCTIONS[name]
-    if name in ("decl_buffer", "call_intrin", "analysis", "transform"):
+    if name in ("decl_buffer", "analysis", "transform"):
         return refusals.Refused(f"tvm.tirx.{name}", *refusals.INTERNAL)
     return refusals.internal("tvm.tirx", name)

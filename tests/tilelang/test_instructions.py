@@ -1,0 +1,118 @@
+"""Single instructions, pointers, and the arguments and annotations that decide a result."""
+
+import math
+
+import pytest
+import torch
+
+import tegula
+import tegula.tilelang as tilelang
+import tegula.tilelang.language as T
+from tegula.tilelang.tvm import tirx
+
+ON_THREADS = pytest.mark.targets("cuda", "emulator")
+
+
+@ON_THREADS
+def test_a_product_of_single_instructions(device):
+    @T.prim_func
+    def product(x: T.Tensor((24, 16), "float16"), out: T.Tensor((16, 8), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, lane = T.alloc_shared((24, 16), "float16"), T.get_thread_binding()
+            held, c = T.alloc_local((12,), "float16"), T.alloc_local((4,), "float32")
+            T.copy(x, tile)
+            T.clear(c)
+            row = T.tvm_access_ptr(T.type_annotation("float16"), tile.data, lane % 16 * 16 + lane // 16 * 8, 8, 1)
+            T.ptx_ldmatrix(False, 4, row, T.access_ptr(held[0], "w"))
+            T.ptx_ldmatrix(False, 2, T.access_ptr(tile[16 + lane % 8, lane // 8 % 2 * 8]), T.access_ptr(held[8], "w"))
+            T.ptx_mma(
+                "float32", "m16n8k16", "row", "col", "fp16", "fp16", "fp32", held.data, 0, held.data, 8, c.data, 0
+            )
+            for slot in T.unroll(4):
+                T.buffer_store(out, c[slot], [lane // 4 + slot // 2 * 8, lane % 4 * 2 + slot % 2])
+
+    x, out = torch.randint(9, (24, 16), device=device).half(), torch.zeros(16, 8, device=device)
+    tilelang.compile(product)(x, out)
+    assert torch.equal(out, x[:16].float() @ x[16:].float().T)
+
+
+def test_a_nan_is_kept_where_an_intrinsic_or_an_annotation_says_so(device):
+    @T.prim_func
+    def greatest(x: T.Tensor((2,), "float16"), out: T.Tensor((3,), "float16")):
+        with T.Kernel(1, threads=32):
+            top = T.alloc_fragment((1,), "float16")
+            T.reduce_max(x, top, annotations={"nan_propagate": True})
+            out[0], out[1] = top[0], tirx.call_intrin("float16", tirx.op.Op.get("tl.max_nan"), x[0], x[1])
+            out[2] = T.call_intrin("float16", "tirx.max", x[0], x[1])
+
+    out = torch.zeros(3, dtype=torch.float16, device=device)
+    tilelang.compile(greatest)(torch.tensor([math.nan, 2], device=device).half(), out)
+    assert out.nan_to_num(-1).tolist() == [-1, -1, 2]
+
+
+@ON_THREADS
+def test_where_pointers_point(device):
+    @T.prim_func
+    def mark(out: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1, threads=1, prelude="__device__ void put(int* to, int value) { *to = value; }"):
+            T.call_extern("void", "put", T.access_ptr(out[1, 2], "w", ignore_last_ndim=1), 1)
+            T.call_extern("void", "put", out.access_ptr("w", "handle", 1, 9), 2)
+
+    tilelang.compile(mark)(out := torch.zeros(3, 4, dtype=torch.int32, device=device))
+    assert out.tolist() == [[0, 0, 0, 0], [1, 0, 0, 0], [0, 2, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda x: T.copy(x, T.alloc_shared((4,), "int32"), annotations={"dst_block": 1}), "dst_block"),
+        (lambda x: T.atomic_add(x[0], 1, annotations={"memory_order": 3}), "memory_order"),
+        (lambda x: T.alloc_var("int32", scope="shared"), "the scope 'shared'"),
+        (lambda x: T.call_intrin("handle", tirx.Op.get("tl.tma_store")), "tl.tma_store"),
+        (lambda x: x.access_ptr("r", content_lanes=2), "content_lanes"),
+    ],
+)
+def test_what_would_change_a_result_is_not_passed_over(misuse, words):
+    with pytest.raises(tegula.CompileError, match=words):
+
+        @T.prim_func
+        def kernel(x: T.Tensor((4,), "int32")):
+            with T.Kernel(1, threads=1):
+                misuse(x)
+
+
+@ON_THREADS
+def test_a_warp_may_loop_on_what_one_lane_shares(device):
+    @T.prim_func
+    def queue(x: T.Tensor((5, 32), "float32"), next_row: T.Tensor((1,), "int32"), out: T.Tensor((5, 32), "float32")):
+        with T.Kernel(2, threads=64):
+            row = T.alloc_var("int32", init=-1)
+            if T.get_thread_binding() >= 32:
+                while row < 5:
+                    if row >= 0:
+                        T.copy(x[row, :], out[row, :])
+                    if T.get_thread_binding() == 32:
+                        row = T.atomic_add(next_row[0], 1, return_prev=True)
+                    row = T.shfl_sync(row, 0)
+
+    x, out = torch.rand(5, 32, device=device), torch.zeros(5, 32, device=device)
+    tilelang.compile(queue)(x, torch.zeros(1, dtype=torch.int32, device=device), out)
+    assert torch.equal(out, x)
+
+
+@ON_THREADS
+@pytest.mark.parametrize("meets", [False, True])
+def test_a_cluster_meets_once_before_its_barriers_are_used(device, meets):
+    @T.prim_func
+    def greet(out: T.Tensor((2,), "int32")):
+        with T.ClusterKernel(2, threads=32, cluster_dims=2) as block:
+            greeted = T.alloc_barrier(32)
+            if meets:
+                T.cluster_sync()
+            T.mbarrier_arrive(greeted, 1 - block)
+            T.barrier_wait(greeted, 0)
+            out[block] = 1
+            T.cluster_sync()
+
+    (kernel := tilelang.compile(greet))(out := torch.zeros(2, dtype=torch.int32, device=device))
+    assert out.tolist() == [1, 1] and kernel.get_kernel_source().count("  tg_cluster_sync();") == 2
