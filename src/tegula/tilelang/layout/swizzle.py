@@ -31,14 +31,15 @@ def make_linear_layout(buffer: Any) -> Layout:
 
 
 def _swizzled(span: int | None) -> Callable[..., Layout]:
-    def make(buffer: Any, *hints: Any, **more_hints: Any) -> Layout:
+    def make(buffer: Any, k_major: Any = True, *hints: Any, **more_hints: Any) -> Layout:
         whole = region_of(buffer, "the operand").buffer
         if len(whole.shape) < 2:
             return make_linear_layout(whole)
         layout = Layout(
             whole.shape, lambda *i: (*i[:-2], *get_swizzle_layout(i[-2], i[-1], whole.shape[-1], whole.dtype, span))
         )
-        layout.swizzles = (span,) if span else SWIZZLES
+        if k_major is not False or whole.dtype.bits == 16:  # TileLang pads the others
+            layout.swizzles = (span,) if span else SWIZZLES
         return layout
 
     make.__doc__ = f"A swizzle of {f'{span} bytes' if span else 'the widest span that divides the rows'}."
