@@ -434,18 +434,6 @@ def test_trying_another_order_leaves_the_results_as_they_were(rig, monkeypatch):
     assert strict["count"] == 12
 
 
-def test_a_race_is_found_after_many_other_accesses(rig):
-    k = rig(64, 40)
-    data, table = k.output("data", np.int32, 40 * 64 * 16), k.output("table", np.int32, 4)
-    with k.for_("i", 16) as i:
-        k.store(data.at((k.bid * 16 + i) * 64 + k.tid), table[i % 4] + 1)
-    k.call("sync_threads")
-    with block(k, 39), alone(k):
-        k.store(table.at(2), 1)
-    with pytest.raises(KernelFault, match=r"element 2 of global buffer `table`: thread 0 of block \(39, 0, 0\) writes"):
-        k.run()
-
-
 def test_races_cannot_be_both_sought_and_allowed(rig, monkeypatch):
     monkeypatch.setenv("TEGULA_EMULATOR_ALLOW", "races")
     (k := rig()).keep("out", k.tid)
@@ -505,7 +493,10 @@ def test_random_programs_are_judged_as_the_definition_has_it(rig, monkeypatch):
     k = rig(THREADS, BLOCKS)
     table = k.output("table", np.int32, STEPS, BLOCKS, THREADS, 3)
     data, flags = k.output("data", np.int32, PLACES), k.output("flags", np.int32, STEPS * BLOCKS * THREADS)
+    own, churn = k.output("own", np.int32, BLOCKS, THREADS).at(k.bid, k.tid), k.scalar("churn", ir.INT32, 0)
     with k.for_("step", STEPS) as step:
+        with k.for_("i", churn):  # which leaves so much old history that it is collected
+            k.store(own, own.load + 1)
         op, place, value = (k.let("field", table[step, k.bid, k.tid, field]) for field in range(3))
         actions = {
             READ: lambda: k.keep("out", data[place]),
@@ -520,6 +511,7 @@ def test_random_programs_are_judged_as_the_definition_has_it(rig, monkeypatch):
     verdicts = []
     for seed in range(600):
         monkeypatch.setenv("TEGULA_EMULATOR_SEED", str(seed) if seed % 2 else "")
+        k.scalars[churn] = 0 if seed % 5 else 1000
         k.arrays[table] = random_program(np.random.default_rng(seed))
         verdicts.append(has_race(k.arrays[table]))
         if verdicts[-1]:

@@ -40,7 +40,7 @@ struct History {
 };
 
 constexpr u64 PAGE = 1024;
-constexpr size_t FIRST_COLLECTION = 1 << 14;  // entries, which with their histories fit the processor's cache
+constexpr size_t LEAST_COLLECTED = 1 << 13;  // histories, which with their entries fit the processor's cache
 
 // The histories of some bytes, in cells as wide as the narrowest element that has been accessed there.
 struct Page {
@@ -63,14 +63,14 @@ Pool<Entry> entries;
 Pool<History> histories;
 Pages pages;
 std::pair<u64, Page*> recent_pages[509];
-size_t next_collection;
+size_t superseded;
 
 void forget_histories() {
   entries = {};
   histories = {};
   std::fill(std::begin(recent_pages), std::end(recent_pages), std::pair<u64, Page*>());
   pages = Pages();
-  next_collection = FIRST_COLLECTION;
+  superseded = 0;
 }
 
 Page& page_at(u64 address, u32 shift) {
@@ -142,14 +142,14 @@ class Collector {
   std::vector<HistoryId> moved_histories_ = std::vector<HistoryId>(old_histories_.size());
 };
 
+// The work of a collection is spread over the histories that were superseded since the last.
+bool is_worth_collecting() { return superseded > LEAST_COLLECTED + histories.size() / 2 + pages.size() * (PAGE / 16); }
+
 void collect_histories() {
   Collector collector;
-  size_t cells = 0;
-  for (auto& [number, page] : pages) {
+  for (auto& [number, page] : pages)
     for (HistoryId& cell : page.cells) cell = collector.move(cell);
-    cells += page.cells.size();
-  }
-  next_collection = std::max(FIRST_COLLECTION, 3 * std::max(entries.size(), histories.size()) + cells / 2);
+  superseded = 0;
 }
 
 }  // namespace

@@ -1,8 +1,6 @@
 // A growing array for the many small records of a strict launch.
 #pragma once
 
-#include <cstdlib>
-
 #include "machine.h"
 
 namespace {
@@ -13,25 +11,25 @@ class Pool {
  public:
   Pool() { add() = {}; }
 
-  T& operator[](u32 index) const { return items_.get()[index]; }
+  T& operator[](u32 index) const { return slabs_[index / SLAB][index % SLAB]; }
   size_t size() const { return size_; }
 
   T& add() {
-    if (size_ == capacity_) grow();
-    return items_.get()[size_++];
+    if (size_ % SLAB == 0) grow();
+    return (*this)[size_++];
   }
 
  private:
+  static constexpr u32 SLAB = 1 << 11;
+
   [[gnu::noinline]] void grow() {
-    capacity_ = capacity_ ? 2 * capacity_ : 1024;
-    void* larger = capacity_ ? realloc(items_.get(), capacity_ * sizeof(T)) : nullptr;  // it may have overflowed
-    if (!larger) fail(-1, "the emulator ran out of memory for its checks", "use smaller tensors, or leave --strict out");
-    items_.release();
-    items_.reset(static_cast<T*>(larger));
+    T* slab = size_ + SLAB ? new (std::nothrow) T[SLAB] : nullptr;
+    if (!slab) fail(-1, "the emulator ran out of memory for its checks", "use smaller tensors, or leave --strict out");
+    slabs_.emplace_back(slab);
   }
 
-  std::unique_ptr<T, void (*)(void*)> items_{nullptr, free};
-  u32 size_ = 0, capacity_ = 0;
+  std::vector<std::unique_ptr<T[]>> slabs_;
+  u32 size_ = 0;
 };
 
 }  // namespace

@@ -72,6 +72,7 @@ class Judge {
     if (is_atomic(now_)) return after_atomic(id, changes);
     if (changes) {
       if (id) follow_everything(old);
+      superseded += old.past != 0;
       return remember({push(now_, 0), 0, 0, 0, 0, 0, id});
     }
     List sources = old.sources;
@@ -84,6 +85,7 @@ class Judge {
     }
     const List uses = joined(old.uses);
     if (sources == old.sources && uses == old.uses) return id;
+    superseded += id != 0;
     return remember({sources, uses, old.updates, old.polls, old.witnesses, old.released, old.past});
   }
 
@@ -112,6 +114,7 @@ class Judge {
     const History& old = histories[id];
     if (updates == old.updates && polls == old.polls && witnesses == old.witnesses && released == old.released)
       return id;
+    superseded += id != 0;
     return remember({sources, uses, updates, polls, witnesses, released, past});
   }
 
@@ -226,7 +229,7 @@ u32 changes_of(const Touch& touch) {
 
 // Checks an access of up to 16 bytes, and adds it to the history of each of its elements.
 void note_global(const Touch& touch, const tg_manner& manner = {}) {
-  if (std::max(entries.size(), histories.size()) > next_collection) collect_histories(), forget_shortcuts();
+  if (is_worth_collecting()) collect_histories(), forget_shortcuts();
   if (touch.stamp.kind == ATOMIC_READ || touch.stamp.kind == ATOMIC_WRITE) last_steps[0] = last_steps[1] = {};
   static constexpr u32 (*COMPARISONS[])(const Touch&) = {changes_of<u8>, changes_of<u16>, changes_of<u32>,
                                                          changes_of<u64>};
