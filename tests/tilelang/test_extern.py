@@ -237,13 +237,14 @@ def test_markers_can_be_dropped_from_a_function():
 
 PAIRS = """
 #include <cuda_fp8.h>
+#include <cutlass/numeric_types.h>
 __device__ void pairs(float* x) {
   const __half2 a = __floats2half2_rn(x[0], x[1]), b = __nv_cvt_fp8x2_to_halfraw2(0xc038, __NV_E4M3);  // 1 and -2
   *(float2*)x = __half22float2(__hsub2(__hmul2(a, b), __hneg2(a)));
   const __nv_bfloat162 c = __float22bfloat162_rn({x[2], x[3]});
   x[2] = __high2float(__hfma2(c, c, __hadd2(c, c)));
   x[3] = __nv_cvt_float2_to_fp8x2({1e9f, 1}, __NV_SATFINITE, __NV_E4M3);
-  x[4] = __vmaxs2(0x0001ffff, 0x00000002) + (__vcmpeq4(0x0102, 0x0103) == 0xffffff00);
+  x[4] = __vmaxs2(0x0001ffff, cutlass::half_t::bitcast(2).raw()) + (__vcmpeq4(0x0102, 0x0103) == 0xffffff00);
 }
 """
 

@@ -28,7 +28,7 @@ def test_a_product_of_single_instructions(device):
             T.ptx_mma(
                 "float32", "m16n8k16", "row", "col", "fp16", "fp16", "fp32", held.data, 0, held.data, 8, c.data, 0
             )
-            for slot in T.unroll(4):
+            with T.unroll(4) as slot:
                 T.buffer_store(out, c[slot], [lane // 4 + slot // 2 * 8, lane % 4 * 2 + slot % 2])
 
     x, out = torch.randint(9, (24, 16), device=device).half(), torch.zeros(16, 8, device=device)

@@ -28,7 +28,8 @@ HOST_FILES = (_SUPPORT / "common.h", _SUPPORT / "host.h", _SUPPORT / "host_memor
 
 PROVIDED_HEADERS = re.compile(
     r"cuda(_runtime(_api)?|_fp16|_bf16|_fp8)?\.h|c(stdint|stddef|stdio|stdlib|string|math|float|limits|assert)"
-    r"|(stdint|stddef|stdio|stdlib|string|math|float|limits|assert)\.h|type_traits|tl_templates/cuda/[\w/]+\.h"
+    r"|(stdint|stddef|stdio|stdlib|string|math|float|limits|assert)\.h|type_traits"
+    r"|cutlass/(numeric_types|float8|half|bfloat16)\.h|tl_templates/cuda/[\w/]+\.h"
 )
 """The headers that users' C++ need not find, since `user.h` has what is commonly wanted of them."""
 

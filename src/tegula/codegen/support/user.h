@@ -26,6 +26,8 @@ struct ${name} {
   ${name}() = default;
   __device__ ${name}(float value) : bits(tg_f32_to_${T}(value)) {}
   static __device__ ${name} of(${T} bits) { ${name} value; value.bits = bits; return value; }
+  static __device__ ${name} bitcast(${T} bits) { return of(bits); }
+  __device__ ${T} raw() const { return bits; }
   __device__ operator float() const { return tg_${T}_to_f32(bits); }
   __device__ ${name}& operator+=(float other) { return *this = *this + other; }
   __device__ ${name}& operator-=(float other) { return *this = *this - other; }
@@ -36,6 +38,14 @@ struct ${name} {
 //: ${alias}
 //| alias T = __half half_t | half half_t | __nv_bfloat16 bfloat16_t | nv_bfloat16 bfloat16_t
 typedef ${T} ${alias};
+
+//: cutlass
+namespace cutlass {
+using ::bfloat16_t;
+using ::half_t;
+typedef fp8_e4_t float_e4m3_t;
+typedef fp8_e5_t float_e5m2_t;
+}
 
 //: __${name}2float __float2${name} __float2${name}_rn __${name}_as_ushort __ushort_as_${name}
 //| name T = half half_t | bfloat16 bfloat16_t

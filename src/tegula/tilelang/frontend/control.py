@@ -16,7 +16,7 @@ from tegula.tilelang.frontend.vectors import HasLanes, lanewise
 
 
 class Loop:
-    """What `T.serial` and its kin give: a loop of the kernel, for a `for` statement to enter."""
+    """What `T.serial` and its kin give: a loop of the kernel, for `for` or `with` to enter."""
 
     def __init__(self, manager: AbstractContextManager[Any]) -> None:
         self.manager = manager
@@ -24,15 +24,15 @@ class Loop:
     def __iter__(self) -> Iterator[Any]:
         raise KernelError("a loop of the kernel cannot run in plain Python", "mark this function with @T.macro")
 
-
-class ThreadBinding(Loop):
-    """A loop over threads, which `with` may also enter, or an assignment for the rest of the block."""
-
     def __enter__(self) -> Any:
         return self.manager.__enter__()
 
     def __exit__(self, *error: Any) -> bool | None:
         return self.manager.__exit__(*error)
+
+
+class ThreadBinding(Loop):
+    """A loop over threads, which an assignment may also enter, for the rest of the block."""
 
 
 def decide(value: Any) -> bool | ir.Expr:
