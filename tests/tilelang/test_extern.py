@@ -242,7 +242,7 @@ __device__ void pairs(float* x) {
   const __half2 a = __floats2half2_rn(x[0], x[1]), b = __nv_cvt_fp8x2_to_halfraw2(0xc038, __NV_E4M3);  // 1 and -2
   *(float2*)x = __half22float2(__hsub2(__hmul2(a, b), __hneg2(a)));
   const __nv_bfloat162 c = __float22bfloat162_rn({x[2], x[3]});
-  x[2] = __high2float(__hfma2(c, c, __hadd2(c, c)));
+  x[2] = __fsub_rn(__high2float(__hfma2(c, c, __hadd2(c, c))), __hsub(c.y, c.x));
   x[3] = __nv_cvt_float2_to_fp8x2({1e9f, 1}, __NV_SATFINITE, __NV_E4M3);
   x[4] = __vmaxs2(0x0001ffff, cutlass::half_t::bitcast(2).raw()) + (__vcmpeq4(0x0102, 0x0103) == 0xffffff00);
 }
@@ -257,6 +257,31 @@ def test_cudas_functions_of_pairs(device):
             T.call_extern("void", "pairs", x)
 
     tilelang.compile(pairs)(x := torch.tensor([3.0, 5, 1, 4, 0], device=device))
-    assert x.tolist() == [6, -5, 24, 0x387E, 0x10003]
+    assert x.tolist() == [6, -5, 21, 0x387E, 0x10003]
     with tegula.runtime.use_target("cuda"):
         assert "fma.rn.f16x2" in tilelang.compile(pairs).compiled()[0].ptx
+
+
+@ON_THREADS
+@pytest.mark.parametrize("run", [1, 4])
+def test_a_trip_passes_its_own_elements_of_a_fragment(device, run):
+    def numbering(annotated):
+        @T.prim_func
+        def number(x: T.Tensor((8, 64), "float32")):
+            with T.Kernel(1, threads=64, prelude=NUMBERING % "r + 1"):
+                tile = T.alloc_fragment((8, 64), "float32")
+                if annotated:
+                    T.annotate_layout({tile: T.Fragment((8, 64), lambda i, j: (i * 8 + j // 8, j % 8))})
+                T.copy(x, tile)
+                for i, j in T.Parallel(8, 64 // run):
+                    T.call_extern("void", "number", T.address_of(tile[i, j * run]), run)
+                T.copy(tile, x)
+
+        return tilelang.compile(number)
+
+    x = torch.rand(8, 64, device=device)
+    numbering(annotated=run > 1)(out := x.clone())
+    assert torch.equal(out, x + (torch.arange(64, device=device) % run + 1))
+    if run > 1:
+        with pytest.raises(tegula.CompileError, match="cannot know which elements"):
+            numbering(annotated=False)

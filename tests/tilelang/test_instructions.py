@@ -1,6 +1,7 @@
 """Single instructions, pointers, and the arguments and annotations that decide a result."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -116,3 +117,38 @@ def test_a_cluster_meets_once_before_its_barriers_are_used(device, meets):
 
     (kernel := tilelang.compile(greet))(out := torch.zeros(2, dtype=torch.int32, device=device))
     assert out.tolist() == [1, 1] and kernel.get_kernel_source().count("  tg_cluster_sync();") == 2
+
+
+def test_let_binds_a_variable_in_an_expression(device):
+    @T.prim_func
+    def square(x: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=1):
+            value = tirx.Var("value", "float32")
+            x[0] = tirx.Let(value, x[0] + 1, value * value)
+
+    tilelang.compile(square)(x := torch.tensor([2.0], device=device))
+    assert x.item() == 9
+
+
+@ON_THREADS
+def test_a_wait_holds_only_the_products_that_may_end_there(device):
+    @T.prim_func
+    def twice(x: T.Tensor((64, 64), "float16"), out: T.Tensor((64, 96), "float32")):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((64, 64), "float16")
+            wide, narrow = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 32), "float32")
+            T.copy(x, a)
+            for trip in T.serial(3):
+                T.wgmma_gemm(a, a, wide, transpose_B=True, clear_accum=True)
+                T.wgmma_gemm(a, a[:32, :], narrow, transpose_B=True, clear_accum=trip == 0)
+                T.wait_wgmma(1)
+                T.copy(wide, out[:, :64])
+                T.wait_wgmma(0)
+            T.copy(narrow, out[:, 64:])
+
+    x, out = torch.randint(4, (64, 64), device=device).half(), torch.zeros(64, 96, device=device)
+    (kernel := tilelang.compile(twice))(x, out)
+    product = x.float() @ x.float().T
+    assert torch.equal(out, torch.cat([product, 3 * product[:, :32]], 1))
+    waits = re.findall(r"wait_(\d)\(\);((?:\s*(?:#line.*|tg_pin.*))*)", kernel.get_kernel_source())
+    assert [(count, re.findall(r"&(\w+)", pins)) for count, pins in waits] == [("1", ["wide"]), ("0", ["narrow"])]

@@ -63,8 +63,8 @@ TG_FN float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 TG_FN float __saturatef(float a) { return tg_min_f32(tg_max_f32(a, 0), 1); }
 
 //: __f${op}_rn
-//| op symbol = add + | sub - | mul * | div /
-TG_FN float __f${op}_rn(volatile float a, volatile float b) { return a ${symbol} b; }
+//| op result = add a+b | sub a-b | mul a*b | div a/b
+TG_FN float __f${op}_rn(volatile float a, volatile float b) { return ${result}; }
 
 //: __${F}_as_${I} __${I}_as_${F}
 //| F N = float 32 | double 64

@@ -56,8 +56,8 @@ TG_FN u16 __${name}_as_ushort(${T} a) { return a.bits; }
 TG_FN ${T} __ushort_as_${name}(u16 bits) { return ${T}::of(bits); }
 
 //: __h${op}
-//| op symbol = add + | sub - | mul * | div /
-template <class T> TG_FN T __h${op}(T a, T b) { return (float)a ${symbol} (float)b; }
+//| op result = add a+b | sub a-b | mul a*b | div a/b
+template <class T> TG_FN T __h${op}(T left, T right) { const float a = left, b = right; return ${result}; }
 
 //: __hfma
 template <class T> TG_FN T __hfma(T a, T b, T c) { return fmaf(a, b, c); }

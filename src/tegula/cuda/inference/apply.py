@@ -98,9 +98,9 @@ class _Plan:
                 unserved[use.fragment].append(use)
         if unserved and isinstance(stmt, ir.Parallel) and stmt.personal:
             raise CompileError(
-                f"this loop uses a value of each thread's own, but other threads hold {next(iter(unserved)).name}",
+                f"this loop relies on each thread's own elements, but other threads hold {next(iter(unserved)).name}",
                 stmt.loc,
-                "test the condition inside the loop",
+                "test any condition inside the loop, and give its fragments one layout",
             )
         self.unrolled.update(var for use in site.uses if use.fragment not in unserved for var, _ in use.serial)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tegula import ir
+from tegula.ir.simplify import simplify
 from tegula.layout import SharedLayout
 from tegula.tilelang.frontend.buffers import amend
 from tegula.tilelang.frontend.mistakes import KernelError
@@ -60,14 +61,26 @@ def _settle_shared(place: ir.Address, kernel: OpenKernel, is_operand: bool, call
 
 
 def _as_tile_op(stmt: ir.Stmt) -> ir.Stmt:
-    if isinstance(stmt, ir.Parallel) and (inner := next(filter(_is_tile_call, ir.walk(stmt.body)), None)):
-        message = "a fragment's address cannot be passed to C++ inside T.Parallel"
-        raise KernelError(message, "pass the element by value, or call outside the loop", inner.loc)
+    if isinstance(stmt, ir.Parallel):
+        return _with_element_calls(stmt)
     fragments = tuple(dict.fromkeys(place.buffer for place in _addresses(stmt, ir.Scope.FRAGMENT)))
     if isinstance(stmt, ir.Extern) and fragments:
         return ir.TileExtern(stmt.name, stmt.args, stmt.result, fragments, loc=stmt.loc)
     return stmt
 
 
-def _is_tile_call(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.TileExtern)
+def _with_element_calls(loop: ir.Parallel) -> ir.Parallel:
+    """A trip may pass its own element of any fragment. To reach its neighbours, C++ needs an annotated layout."""
+    personal = False
+    for call in ir.walk(loop.body):
+        for place in _addresses(call, ir.Scope.FRAGMENT):
+            is_one_element = place.buffer.size == 1 or simplify(place.args[-1]) in loop.vars
+            if place.buffer.layout is None and not is_one_element:
+                message = f"C++ cannot know which elements of the fragment {place.buffer.name} each thread holds"
+                raise KernelError(message, "give it a T.Fragment by T.annotate_layout, or use T.alloc_local", call.loc)
+            personal |= place.buffer.layout is not None
+
+    def plain(stmt: ir.Stmt) -> ir.Stmt:
+        return ir.Extern(stmt.name, stmt.args, stmt.result, loc=stmt.loc) if isinstance(stmt, ir.TileExtern) else stmt
+
+    return replace(loop, body=ir.transform(loop.body, plain), personal=loop.personal or personal)

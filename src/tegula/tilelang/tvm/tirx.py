@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from tegula import ir
 from tegula.tilelang import refusals
 from tegula.tilelang.frontend import vectors
 from tegula.tilelang.frontend.buffers import Buffer, BufferLoad, BufferRegion
@@ -17,9 +18,9 @@ from tegula.tilelang.tvm import stmt_functor
 from tegula.tilelang.tvm.stmt_functor import Call, Evaluate, StringImm
 
 __all__ = [
-    "Buffer", "BufferLoad", "BufferRegion", "Call", "Cast", "Evaluate", "FloatImm", "IntImm", "Op", "PrimExpr",
-    "PrimFunc", "SizeVar", "StringImm", "Var", "call_extern", "call_intrin", "call_pure_extern", "cast", "const",
-    "convert", "stmt_functor",
+    "Buffer", "BufferLoad", "BufferRegion", "Call", "Cast", "Evaluate", "FloatImm", "IntImm", "Let", "Op",
+    "PrimExpr", "PrimFunc", "SizeVar", "StringImm", "Var", "call_extern", "call_intrin", "call_pure_extern",
+    "cast", "const", "convert", "stmt_functor",
 ]  # fmt: skip
 
 SizeVar = size_symbol
@@ -31,6 +32,12 @@ def const(value: Any, dtype: Any = None) -> Any:
 
 
 convert = const
+
+
+def Let(var: Var, value: Any, body: Any) -> PrimExpr:
+    """An expression with a value in place of a variable."""
+    return wrap(ir.substitute(expr_of(body), {var.expr: expr_of(value, var.expr.dtype)}))
+
 
 __path__: list[str] = []
 """It has submodules in TVM; see `paths`."""
