@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import itertools
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
@@ -53,13 +52,17 @@ class Array:
         return prod(self.shape) * self.itemsize
 
     def is_contiguous(self) -> bool:
-        dense = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
-        return 0 in self.shape or all(extent == 1 or stride == usual for extent, stride, usual in dense)
+        step = 1
+        for extent, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if extent != 1 and stride != step:
+                return 0 in self.shape
+            step *= extent
+        return True
 
     def new_empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         """A new tensor of the same library, on the same device. What the library gives is not taken on trust."""
         on_gpu = self.device.startswith("cuda:") and not is_torch(self.owner)
-        with driver.current(int(self.device[5:])) if on_gpu else contextlib.nullcontext():  # CuPy has no other say
+        with driver.current(int(self.device[5:])) if on_gpu else nullcontext():  # CuPy has no other say
             made = _empty_like(self, shape, dtype)
         try:
             if (array := adapt(made)) is None:
@@ -188,7 +191,10 @@ def _names_its_stream(value: Any) -> bool:
 
 
 def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
 
 
 def _from_torch(tensor: Any) -> Array:

@@ -17,6 +17,8 @@ from tegula.runtime.arrays import lacks_memory, storage_type
 from tegula.runtime.script import Script, listing
 
 _FLOAT32_MAX = 3.4028234663852886e38
+_QUICK_INTEGER = (1 << 30) - 1
+"""Python compares integers up to this in half the time, and unchained comparisons sooner than chained ones."""
 _LARGEST_OFFSET = 1 << 40
 """A tensor with no memory gives its offset as its address. Few real addresses are as low."""
 NO_MEMORY = "has elements but no memory"
@@ -260,7 +262,10 @@ class Binder:
 
 def _within(var: ir.Var, name: str) -> str:
     low, high, multiple = var.range
-    return f"{low} <= {name} <= {high}" + (f" and not {name} % {multiple}" if multiple > 1 else "")
+    test = f"{name} >= {low} and {name} <= {high}"
+    if max(low, 0) <= _QUICK_INTEGER < high:
+        test = f"({name} >= {max(low, 0)} and {name} <= {_QUICK_INTEGER} or {test})"
+    return test + (f" and not {name} % {multiple}" if multiple > 1 else "")
 
 
 def _allowed(var: ir.Var) -> str:
