@@ -12,6 +12,7 @@ import tegula.tilelang.language as T
 import tegula.triton as triton
 import tegula.triton.language as tl
 from tegula import ArgumentError
+from tegula.triton.tools.tensor_descriptor import TensorDescriptor
 from tegula.tuning import TuningWarning, trial
 
 
@@ -153,12 +154,54 @@ def test_hooks_see_the_copies():
     assert (x.tolist(), seen) == ([1] * 4, {11})
 
 
+def test_a_losers_hook_leaves_no_trace():
+    @triton.jit
+    def add(x, y, BLOCK: tl.constexpr):
+        tl.atomic_add(y, tl.load(x))
+
+    def clear(named):
+        named["x"].zero_()
+        named["y"].zero_()
+
+    times, x, y = iter([1.0, 2.0]), torch.ones(1), torch.ones(1)
+    configs = [triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 8}, pre_hook=clear)]
+    triton.autotune(configs, [], do_bench=lambda call, quantiles: call() or next(times))(add)[(1,)](x, y)
+    assert (x.item(), y.item()) == (1, 2)
+
+
+def test_a_hook_that_clears_a_tensor_by_its_own_name_does_so_before_the_first_trial():
+    @triton.jit
+    def enter(lock, BLOCK: tl.constexpr):
+        tl.device_assert(tl.atomic_xchg(lock, 1) == 0, "the lock is taken")
+
+    enter.debug, lock = True, torch.ones(1, dtype=torch.int32)
+    configs = [triton.Config({"BLOCK": block}, pre_hook=lambda _: lock.zero_()) for block in (4, 8)]
+    (kernel := triton.autotune(configs, [], warmup=0, rep=1)(enter))[(1,)](lock)
+    assert all_timed(kernel)
+
+
+def test_a_hook_sets_a_descriptors_block():
+    @triton.jit
+    def increment(described, BLOCK: tl.constexpr):
+        start = tl.program_id(0) * BLOCK
+        described.store([start], described.load([start]) + tl.full((BLOCK,), 1, tl.float32))
+
+    def fit(named):
+        named["described"].block_shape = [named["BLOCK"]]
+
+    configs, x = [triton.Config({"BLOCK": block}, pre_hook=fit) for block in (4, 8)], torch.zeros(16)
+    kernel = triton.autotune(configs, [], warmup=0, rep=1)(increment)
+    kernel[lambda meta: (16 // meta["BLOCK"],)](TensorDescriptor.from_tensor(x, [1]))
+    assert x.tolist() == [1] * 16 and all_timed(kernel)
+
+
 def test_a_tensor_with_no_memory_is_refused_before_it_is_copied():
     (x := torch.zeros(8)[4:]).untyped_storage().resize_(0)
     with pytest.raises(ArgumentError, match="no memory"):
         tuned(bump)[(1,)](x, 0)
 
 
+@pytest.mark.targets("cpu", "cuda")
 @pytest.mark.parametrize("room", [0, trial.COPIED_BYTES])
 def test_a_reference_and_a_kernel_that_both_spoil_their_input(device, room, monkeypatch):
     monkeypatch.setattr(trial, "COPIED_BYTES", room)

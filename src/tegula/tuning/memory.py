@@ -9,7 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.runtime import streams
-from tegula.runtime.arrays import Array, adapt, is_torch, span
+from tegula.runtime.arrays import Array, adapt, allocation, is_torch, span
 from tegula.runtime.binding import is_bare
 from tegula.toolchain import driver
 
@@ -37,9 +37,9 @@ def blocks_of(program: ir.Program, args: Sequence[Any]) -> list[Block]:
     """The blocks that hold all that the kernels can reach of their tensors. One of unknown extent is in none."""
     found = []
     for place, (param, arg) in enumerate(zip(program.params, args, strict=True)):
-        array = adapt(arg) if isinstance(param, ir.Buffer) else None
-        if array and (bounds := _allocation(array) if isinstance(param, ir.Buffer) and is_bare(param) else span(array)):
-            found.append(Block(*bounds, {place: array}))
+        if isinstance(param, ir.Buffer) and (array := adapt(arg)):
+            bounds = _range_of_pointer(array) if is_bare(param) else span(array)
+            found += [Block(*bounds, {place: array})] if bounds else []
     blocks: list[Block] = []
     for block in sorted(found, key=lambda block: block.start):
         if blocks and block.start < blocks[-1].end:
@@ -50,19 +50,12 @@ def blocks_of(program: ir.Program, args: Sequence[Any]) -> list[Block]:
     return blocks
 
 
-def _allocation(array: Array) -> tuple[int, int] | None:
+def _range_of_pointer(array: Array) -> tuple[int, int] | None:
     """All the memory that a view is part of, which a pointer may wander through, if its library tells."""
-    if not (is_torch(owner := array.owner) or hasattr(owner, "base")):
+    if not (is_torch(array.owner) or hasattr(array.owner, "base")):
         return None
-    spans = [span(array)]
-    while owner is not None:
-        if is_torch(owner):
-            storage = owner.untyped_storage()
-            spans.append((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
-        elif whole := adapt(owner):
-            spans.append(span(whole))
-        owner = getattr(owner, "base", None)
-    return min(start for start, _ in spans), max(end for _, end in spans)
+    starts, ends = zip(span(array), allocation(array), strict=True)
+    return min(starts), max(ends)
 
 
 def aligned_room(like: Array, size: int, misalignment: int) -> tuple[Array, int]:

@@ -186,6 +186,8 @@ def read(path: str | os.PathLike[str]) -> list[Record]:
     """The results in an exported file. A malformed one raises `ValueError`."""
     try:
         return loads(Path(path).read_bytes())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}: not a {FORMAT} document, nor JSON ({error})") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -37,6 +37,8 @@ class Trial:
     args: Sequence[Any]
     hooks: Callable[[StandInFor], contextlib.AbstractContextManager[object]] | None = None
     """What goes around each launch."""
+    prepare: Callable[[StandInFor], object] | None = None
+    """Runs once before them all. The copies take up whatever it does to the caller's own tensors."""
 
 
 class Untriable(TegulaError):
@@ -54,11 +56,13 @@ class Rehearsal:
         addresses = {n: address_var(param) for n, param in enumerate(program.params) if isinstance(param, ir.Buffer)}
         exposed = {var for n, var in addresses.items() if var in footprint.written and trial.args[n] is not None}
         self._copied: list[memory.Block] = []
-        for block in sorted(memory.blocks_of(program, trial.args), key=lambda block: block.size):
-            if (held := {addresses[n] for n in block.arrays}).isdisjoint(footprint.written):
-                continue
+        blocks = [(block, {addresses[n] for n in block.arrays}) for block in memory.blocks_of(program, trial.args)]
+        for block, held in sorted(blocks, key=lambda pair: (pair[1].isdisjoint(footprint.written), pair[0].size)):
             total = block.size + sum(other.size for other in self._copied)
-            if block.device == place.device and held.isdisjoint(footprint.anchored) and _fits(total, place, room):
+            is_movable = block.device == place.device and held.isdisjoint(footprint.anchored)
+            if held.isdisjoint(footprint.written):  # a hook may write to it all the same
+                self._copied += [block] if trial.hooks and is_movable and total <= COPIED_BYTES and room != 0 else []
+            elif is_movable and _fits(total, place, room):
                 self._copied.append(block)
                 exposed -= held
             else:
@@ -101,6 +105,12 @@ class Stage:
         self._for_hooks = {id(given[place]): view for place, view in stand_ins.items() if not isinstance(view, Array)}
         self._args = (*self.trial.args, *rehearsal.switch)
         self.refresh()
+        if self.trial.prepare:
+            self.trial.prepare(self._stand_in_for)
+            self.refresh()
+
+    def _stand_in_for(self, value: Any) -> Any:
+        return self._for_hooks.get(id(value), value)
 
     def refresh(self) -> None:
         """Give the copies the caller's data again."""
@@ -111,7 +121,7 @@ class Stage:
         """Launch it once, and give the result."""
         if self.trial.hooks is None:
             return self._rehearsal.launcher.run(*self._args)
-        with self.trial.hooks(lambda value: self._for_hooks.get(id(value), value)):
+        with self.trial.hooks(self._stand_in_for):
             return self._rehearsal.launcher.run(*self._args)
 
     def time(self, warmup: float, rep: float, bench: Callable[[timing.Call], Any] | None = None) -> float:

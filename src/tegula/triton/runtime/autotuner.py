@@ -127,11 +127,11 @@ class Autotuner(KernelInterface):
         dtypes = [_name_of(value.dtype) for value in named.values() if hasattr(value, "dtype")]
         return (*[named[name] for name in self.keys if name in named], *dtypes)
 
-    def _with(self, config: Config, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _with(self, config: Config, args: Sequence[Any], kwargs: dict[str, Any], hooked: bool = True) -> dict[str, Any]:
         if both := sorted(kwargs.keys() & config.kwargs.keys()):
             raise ArgumentError(f"`{both[0]}` is chosen by the autotuner, so the launch must not give it too")
         keywords = {**kwargs, **config.all_kwargs()}
-        if config.pre_hook:
+        if hooked and config.pre_hook:
             config.pre_hook(dict(zip(self.arg_names, args, strict=False), **keywords))
         return keywords
 
@@ -164,11 +164,17 @@ class Autotuner(KernelInterface):
 
         named = dict(zip(self.arg_names, args, strict=False), **kwargs)
 
-        @contextmanager
-        def hooks(config: Config, stand_in_for: StandInFor) -> Iterator[None]:
+        has_descriptors = any(isinstance(leaf, TensorDescriptor) for leaf in leaves(tuple(named.values())))
+
+        def prepare(config: Config, stand_in_for: StandInFor) -> dict[str, Any]:
             seen = {name: _standing_in(value, stand_in_for) for name, value in named.items()} | config.all_kwargs()
             if config.pre_hook:
                 config.pre_hook(seen)
+            return seen
+
+        @contextmanager
+        def hooks(config: Config, stand_in_for: StandInFor) -> Iterator[None]:
+            seen = prepare(config, stand_in_for)
             self.pre_hook(seen)
             failure = None
             try:
@@ -180,9 +186,10 @@ class Autotuner(KernelInterface):
                 self.post_hook(seen, exception=failure)
 
         def build(config: Config) -> Trial:
-            trial = self.fn.trial(*args, grid=grid, **self._with(config, args, kwargs))
+            # A hook may set a descriptor's block, which the trace needs. Otherwise it waits for the copies.
+            trial = self.fn.trial(*args, grid=grid, **self._with(config, args, kwargs, hooked=has_descriptors))
             hooked = config.pre_hook or self.reset_to_zero or (self.pre_hook, self.post_hook) != (self._zero, _nothing)
-            return replace(trial, hooks=partial(hooks, config)) if hooked else trial
+            return replace(trial, hooks=partial(hooks, config), prepare=partial(prepare, config)) if hooked else trial
 
         if not self.user_defined_pre_hook:  # the copies start from these
             self._zero(named)
@@ -237,6 +244,8 @@ def _standing_in(arg: Any, stand_in_for: StandInFor) -> Any:
     """An argument as a trial's hooks see it."""
     if isinstance(arg, TensorDescriptor):
         return replace(arg, base=stand_in_for(arg.base))
+    if type(arg) in (tuple, list):
+        return type(arg)(_standing_in(item, stand_in_for) for item in arg)
     return stand_in_for(arg)
 
 
