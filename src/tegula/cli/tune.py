@@ -75,8 +75,9 @@ def _run(arguments: argparse.Namespace, folder: str) -> int:
 
 
 def _summary(record: records.Record) -> str:
-    failed = sum("problem" in trial for trial in record.trials)
-    counts = f"{len(record.trials)} configs" + (f", {failed} unusable" if failed else "")
+    configs = {records.text_of(trial["config"]) for trial in record.trials}
+    failed = configs - {records.text_of(trial["config"]) for trial in record.trials if "milliseconds" in trial}
+    counts = f"{len(configs)} configs" + (f", {len(failed)} unusable" if failed else "")
     best = record.best
     choice = f"{best['milliseconds']:.4g} ms with {records.label(best['config'])}" if best else "no config works"
     return f"{record.kernel} {records.text_of(record.key)} on {record.device}\n  {choice} ({counts})"
