@@ -10,6 +10,8 @@ WARPGROUP = 128
 SHARED_RESERVED = 1024
 """The shared memory that the driver keeps for each block."""
 STRICT = "TEGULA_STRICT"
+RAW_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+"""`os.environ.get` would add a tenth to the cost of a launch."""
 
 
 def is_strict() -> bool:

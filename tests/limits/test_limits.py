@@ -94,6 +94,8 @@ def test_the_deepest_nest_works(run, language):
         ("triton", "for a in tl.range(n, num_stages=10**6):\n    v += a", 0, "1,000,000 stages"),
         ("tilelang", "for a in T.Pipelined(n, num_stages=10**6):\n    T.copy(x, f)", 0, "1,000,000 stages"),
         ("tilelang", "for a in [0] * 900:\n    for b in [0] * 900:\n        y[0] = a", 1, "unrolls"),
+        ("tilelang", "for a in [0] * 900:\n    for b in T.unroll(900):\n        y[0] = b", 1, "unrolls"),
+        ("tilelang", "for a in T.unroll(900):\n    for b in [0] * 900:\n        y[0] = a", 1, "unrolls"),
         ("tilelang", "w = [a for a in range(10**30)]", 0, "unrolls"),
         ("triton", "v += tl.sum(tl.arange(0, 1 << 24))", 0, "more than 1048576 elements"),
         ("triton", elif_chain("triton", 90), 2 * limits.MOST_NESTING - 1, "nest more than"),
@@ -116,7 +118,7 @@ def test_a_nest_is_refused_long_before_it_reaches_the_limit():
         for _ in unrolling.trips(range(50)):
             for _ in unrolling.trips(range(50)):
                 steps += sum(1 for _ in unrolling.trips(range(50)))
-    assert steps < 1500
+    assert steps < 300
 
 
 def test_a_long_loop_in_only_one_trip_of_another_is_not():

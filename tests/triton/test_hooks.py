@@ -110,3 +110,26 @@ def test_scopes_of_the_profiler_run_their_bodies():
     with profiler.scope("marking", {"bytes": 4}):
         profiler.cpu_timed_scope("inner")(mark[(1,)])(out)
     assert out.item() == 1
+
+
+def test_hooks_reach_a_launch_that_was_prepared_before_they_were_set():
+    mark, out, seen = marking(), torch.zeros(1), []
+    prepared = mark[(1,)]
+    compiled = prepared(out)[(1,)]
+    with knobs.runtime.scope():
+        triton.compiler.CompiledKernel.launch_enter_hook = lambda facts: seen.append(facts.get()["name"])
+        prepared(out)
+        compiled(out)
+    mark.add_pre_run_hook(lambda *args, **kwargs: seen.append(kwargs["VALUE"]))
+    prepared(out, 7)
+    assert (seen, out.item()) == (["mark", "mark", 7], 7)
+
+
+def test_a_hook_in_its_older_place_is_called_and_an_unknown_one_is_refused(monkeypatch):
+    seen = []
+    monkeypatch.setattr(triton.JITFunction, "compiled_hook", lambda **told: seen.append(told["fn"].jit_function))
+    (mark := marking())[(1,)](torch.zeros(1))
+    assert seen == [mark]
+    for group, name in (knobs.runtime, "kernel_unload_hook"), (knobs.autotuning, "listener"):
+        with pytest.raises(triton.TritonError, match=name):
+            setattr(group, name, print)

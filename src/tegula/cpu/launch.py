@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from tegula.errors import KernelFault, LaunchError, Loc, describe
+from tegula.targets import RAW_ENVIRONMENT
 from tegula.toolchain import host, store
 
 MOST_THREADS = 1024
@@ -31,12 +32,12 @@ class _Fault(ctypes.Structure):
 
 def thread_count() -> int:
     """The threads that a launch may use: `TEGULA_NUM_THREADS`, or else one for each core."""
-    return _thread_count(os.environ.get("TEGULA_NUM_THREADS"))
+    return _thread_count(RAW_ENVIRONMENT.get(b"TEGULA_NUM_THREADS", b""))
 
 
 @cache
-def _thread_count(setting: str | None) -> int:
-    if not setting:
+def _thread_count(raw: bytes) -> int:
+    if not (setting := os.fsdecode(raw)):
         return min(host.core_count(), MOST_THREADS)
     if not (setting.strip().isdecimal() and 1 <= int(setting) <= MOST_THREADS):
         raise LaunchError(f"TEGULA_NUM_THREADS must be a number from 1 to {MOST_THREADS}, not {setting!r}")

@@ -52,7 +52,7 @@ _ROLES = {
         builtins\.(isinstance|issubclass|callable|type|super|locals|print|slice|\w+(Error|Warning))
         | builtins\.object(\.__(init|new)__)?
         | (builtins\.list|collections\.deque)\.(append|appendleft|insert|clear)
-        | typing\.cast | _?warnings\.warn | pprint\.pprint
+        | typing\.cast | _?warnings\.warn | pprint\.pprint | _io\.TextIOWrapper\.(write|flush)
         | logging\.(\w+\.)?(debug|info|warning|error|exception|critical|log)
     """,
     Role.SHALLOW: r"""

@@ -26,7 +26,7 @@ from tegula.frontend.inquiry import MISSING, Inquiry, in_class
 from tegula.frontend.origins import Origin, class_origin, is_users_function, module_origin, origin_of
 from tegula.frontend.values import ATOMS, CONTAINERS, compares_by_identity
 from tegula.frontend.watch import is_pinned
-from tegula.runtime.generate import RAW_ENVIRONMENT
+from tegula.targets import RAW_ENVIRONMENT
 
 _T = TypeVar("_T")
 

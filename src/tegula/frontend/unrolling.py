@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tegula.errors import CompileError
 
 _T = TypeVar("_T")
 
-_FEW = 1 << 10
-"""Steps that take well under a second. Up to here, a nest is not judged by the trips that are still to come."""
+_FEW_TRIPS, _FEW_STEPS = 1 << 8, 1 << 10
+"""Until so many trips have run, or so many steps are certain, a nest is not judged by the trips that are to come."""
 
 
 class Unrolling:
@@ -23,7 +24,8 @@ class Unrolling:
 
     def __init__(self, limit: int, hint: str) -> None:
         self._limit, self._hint = limit, hint
-        self._steps = 0
+        self._steps = self._trips = 0
+        self._copies = 1
         self._loops: list[list[int]] = []
         """For each open loop: the trips that are left after this one, and the steps before this one."""
 
@@ -32,20 +34,32 @@ class Unrolling:
             length = operator.length_hint(iterator := iter(items))
         except OverflowError:
             length = self._limit + 1
-        self._add(length)
+        self._add(length * self._copies)
         self._loops.append(loop := [0, 0])
         try:
             for done, item in enumerate(iterator, 1):
                 loop[:] = max(length - done, 0), self._steps
+                self._trips += 1
                 if done > length:
-                    self._add(1)
+                    self._add(self._copies)
                 yield item
         finally:
             self._loops[:] = [other for other in self._loops if other is not loop]
 
+    @contextmanager
+    def repeated(self, copies: int) -> Iterator[None]:
+        """Around a body that is traced once, and that the compiler will unroll. It checks nests of those itself."""
+        if self._loops:
+            self._add(copies * self._copies)
+        outer, self._copies = self._copies, self._copies * max(copies, 1)
+        try:
+            yield
+        finally:
+            self._copies = outer
+
     def _add(self, steps: int) -> None:
         expected = self._steps = self._steps + steps
-        for left, before in reversed(self._loops) if expected > _FEW else ():
+        for left, before in reversed(self._loops) if self._trips > _FEW_TRIPS or expected > _FEW_STEPS else ():
             expected += left * (expected - before)
         if expected > self._limit:
             raise CompileError(f"this unrolls more than {self._limit:,} steps", hint=self._hint)

@@ -23,14 +23,13 @@ from tegula.runtime.placement import VARIABLE, Place
 from tegula.runtime.reach import Reaches
 from tegula.runtime.screening import Screen
 from tegula.runtime.script import Script, listing
+from tegula.targets import RAW_ENVIRONMENT
 
 Run = Callable[..., Any]
 
 _GPU_GRID = ((1 << 31) - 1, 65535, 65535)
 _CPU_GRID = ((1 << 31) - 1,) * 3
 _WORTH_MEMOIZING = 8
-RAW_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-"""`os.environ.get` would add a tenth to the cost of a launch."""
 
 
 @dataclass(frozen=True)

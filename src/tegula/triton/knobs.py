@@ -35,6 +35,11 @@ def _is_on(text: str) -> bool:
 
 
 class _Group:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.endswith(("hook", "listener")) and value is not None and name not in dir(type(self)):
+            raise TritonError(f"the knob {name} is not supported, so this function would never be called")
+        super().__setattr__(name, value)
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Undo, at the end, what was set in this group meanwhile."""
@@ -60,11 +65,12 @@ class HookChain:
     def add(self, hook: Callable[..., Any]) -> None:
         if hook not in self.calls:
             self.calls.append(hook)
-        runtime.watches_launches = True
+        runtime.note_hooks()
 
     def remove(self, hook: Callable[..., Any]) -> None:
         if hook in self.calls:
             self.calls.remove(hook)
+        runtime.note_hooks()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         for hook in self.calls[:: -1 if self.reversed else 1]:
@@ -93,7 +99,7 @@ class _Runtime(_Group):
     launch_enter_hook: Callable[..., Any] | None = HookChain()
     launch_exit_hook: Callable[..., Any] | None = HookChain(reversed=True)
     watches_launches = False
-    """Whether a launch hook was ever set. Until then, launches do not look for one."""
+    """Whether a launch hook is set, which each launch asks."""
     kernel_load_start_hook = _Refused()
     kernel_load_end_hook = _Refused()
     add_stages_inspection_hook = _Refused()
@@ -101,7 +107,11 @@ class _Runtime(_Group):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("launch_enter_hook", "launch_exit_hook"):
-            self.watches_launches = True
+            self.note_hooks()
+
+    def note_hooks(self) -> None:
+        hooks = self.launch_enter_hook, self.launch_exit_hook
+        self.watches_launches = any(hook.calls if isinstance(hook, HookChain) else hook for hook in hooks)
 
 
 class _Language(_Group):

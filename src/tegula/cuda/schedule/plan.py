@@ -33,7 +33,7 @@ def schedules(kernel: ir.Kernel, gpu: Gpu, context: Context) -> Iterator[tuple[C
             yield partial(specialize, nested, feeds, budget, gpu, context), budget.share_of(gpu)
 
     prefetches = find_prefetches(kernel.body, context) if automatic else []
-    deepest = max((prefetch.stages for prefetch in prefetches), default=0)
+    deepest = max((min(prefetch.stages, prefetch.most_stages(gpu)) for prefetch in prefetches), default=0)
     for stages in (*range(deepest, 1, -1), 0):
         for rearrange in (True, False):
             yield partial(_in_one_role, kernel, prefetches if stages else [], stages, rearrange, context), gpu

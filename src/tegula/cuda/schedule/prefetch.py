@@ -12,6 +12,7 @@ from tegula.ir.simplify import linear_form, simplify
 from tegula.passes.context import Context
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
 from tegula.passes.tiles import sweeps_once
+from tegula.targets import Gpu
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Prefetch:
     @property
     def stages(self) -> int:
         return max(self.loop.stages, 4 if self.lone_product else 2)
+
+    def most_stages(self, gpu: Gpu) -> int:
+        """No more than these can fit, so no more are worth trying."""
+        return max(gpu.shared_per_block // sum(buffer.nbytes for buffer in set(self.loads.values())), 2)
 
 
 def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:

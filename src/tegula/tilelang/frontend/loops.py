@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -34,12 +34,15 @@ def counted(start: Any, stop: Any, step: Any, **hints: Any) -> Iterator[Any]:
     first, last, stride = (trace.snapshot("bound", simplify(index_of(bound))) for bound in bounds)
     if stride is ir.ZERO:
         raise KernelError("the step of a loop cannot be zero")
-    if stride is ir.ONE:
-        with trace.for_(UNNAMED, last, start=first, **hints) as var, trace.nest("loop", (var,)):
-            yield wrap(var)
-        return
-    with trace.for_("trip", simplify(ir.trip_count(first, last, stride)), **hints) as var, trace.nest("loop", (var,)):
-        yield wrap(first + ir.cast(var, (first + last + stride).dtype) * stride)
+    trips = simplify(ir.trip_count(first, last, stride))
+    is_unrolled = hints.get("unroll") and isinstance(trips, ir.Const)
+    with trace.unrolling.repeated(max(trips.range.low, 0)) if is_unrolled else nullcontext():
+        if stride is ir.ONE:
+            with trace.for_(UNNAMED, last, start=first, **hints) as var, trace.nest("loop", (var,)):
+                yield wrap(var)
+        else:
+            with trace.for_("trip", trips, **hints) as var, trace.nest("loop", (var,)):
+                yield wrap(first + ir.cast(var, (first + last + stride).dtype) * stride)
 
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Loop:

@@ -66,7 +66,7 @@ class PrimExpr:
     def __hash__(self) -> int:
         if isinstance(self.expr, ir.Const):
             return hash(self.expr.value)
-        if tracing() and (current().answer or current().kernel):
+        if tracing() and not current().probing:
             message = f"a set or a dict cannot look up `{self}`, which is known only when the kernel runs"
             raise KernelError(message, "compare it, as in `v in (1, 5)`, in the kernel or in a @T.macro")
         return hash(self.expr)
@@ -78,10 +78,8 @@ class PrimExpr:
         if tracing() and (answer := current().answer):
             return answer(known)
         of_symbols = not known.reads_memory and all(var in _symbols for var in known.vars)
-        if isinstance(known, ir.Apply) and known.op in ("eq", "ne") and of_symbols:
-            looks_up = tracing() and current().kernel and any(isinstance(arg, ir.Const) for arg in known.args)
-            if not looks_up:
-                return known.op == "ne"
+        if isinstance(known, ir.Apply) and known.op in ("eq", "ne") and of_symbols and not _asks_a_value(known):
+            return known.op == "ne"
         hint = "mark the function with @T.macro, or use T.if_then_else, T.And, T.Or, T.min or T.max"
         raise KernelError(f"plain Python cannot branch on `{self}`, which is known only when the kernel runs", hint)
 
@@ -128,6 +126,14 @@ class PrimExpr:
     __lt__, __gt__ = _method("lt"), _method("lt", swapped=True)
     __le__, __ge__ = _method("le"), _method("le", swapped=True)
     __eq__, __ne__ = _method("eq"), _method("ne")
+
+
+def _asks_a_value(test: ir.Apply) -> bool:
+    """Whether a comparison of symbols is about what one of them holds at run time, and not about which is which."""
+    if not tracing() or not any(isinstance(operand, ir.Const) for operand in test.args):
+        return False
+    parameters = {param.expr for param in current().params.values() if isinstance(param, Var)}
+    return current().kernel is not None or not parameters.isdisjoint(test.vars)
 
 
 class Var(PrimExpr):

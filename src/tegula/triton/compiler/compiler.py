@@ -10,16 +10,28 @@ from typing import TYPE_CHECKING, Any
 
 from tegula import ir, runtime
 from tegula.errors import ArgumentError
+from tegula.triton import knobs
 from tegula.triton.device import GPUTarget, active
 from tegula.triton.frontend import types
 from tegula.triton.frontend.parameters import Constant, Kind
+from tegula.triton.runtime import hooks
 
 if TYPE_CHECKING:
     from tegula.triton.runtime.jit import JITFunction
     from tegula.triton.runtime.specialization import Specialization
 
 
-class CompiledKernel:
+def _knob(name: str) -> Any:
+    return property(lambda _: getattr(knobs.runtime, name), lambda _, hook: setattr(knobs.runtime, name, hook))
+
+
+class _WithHooks(type):
+    """Older releases of Triton keep the launch hooks in the class."""
+
+    launch_enter_hook, launch_exit_hook = _knob("launch_enter_hook"), _knob("launch_exit_hook")
+
+
+class CompiledKernel(metaclass=_WithHooks):
     """The machine code of a launch. `kernel[grid](*args)` launches it again, with the same constexprs."""
 
     def __init__(self, specialization: Specialization, binary: runtime.CompiledKernel | None) -> None:
@@ -36,6 +48,8 @@ class CompiledKernel:
             if len(args) == are_constant.count(False):
                 given = iter(args)
                 args = tuple(None if is_constant else next(given) for is_constant in are_constant)
+            if knobs.runtime.watches_launches:
+                return hooks.launch(self._specialization, grid, args)
             return self._specialization.launch(grid, *args)
 
         return launch

@@ -9,13 +9,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tegula import ir
 from tegula.deferred import np
 from tegula.errors import ArgumentError
 from tegula.runtime import tracing
 from tegula.runtime.arrays import adapt, is_torch
+from tegula.triton import knobs
 from tegula.triton.dialect import Dialect
 from tegula.triton.errors import IntegerOverflow
 from tegula.triton.frontend import types
@@ -23,6 +24,9 @@ from tegula.triton.frontend.parameters import Constant, Descriptor, Kind, One, S
 from tegula.triton.frontend.program import LaunchOptions
 from tegula.triton.frontend.types import Tuple, pointer_type
 from tegula.triton.tools.tensor_descriptor import TensorDescriptor
+
+if TYPE_CHECKING:
+    from tegula.triton.runtime.jit import JITFunction
 
 _TENSOR_CLASSES: set[type] = set()
 """The classes of PyTorch's tensors that have been seen. For these, `dtype` alone tells the kind."""
@@ -125,7 +129,7 @@ _BINDER = """\
 def bind($grid, /, {parameters}**$options):
     if $tracing.THREADS and $tracing.active():
         return None
-    $key = ({keys}num_warps, num_stages, $options and $tuple($options.items()) or None)
+{hooked}    $key = ({keys}num_warps, num_stages, $options and $tuple($options.items()) or None)
     try:
         $kernel = $kernels[$key]
     except ($KeyError, $TypeError):
@@ -135,6 +139,10 @@ def bind($grid, /, {parameters}**$options):
     if $callable($grid):
         $grid = $grid({{{meta}}})
     return {action}
+"""
+_HOOKED = """\
+    if $pre_run_hooks or $knobs.watches_launches:
+        return $run($grid, **{{'num_warps': num_warps, 'num_stages': num_stages, {meta}}}, **$options)
 """
 _USUAL_KEY = (
     "{name}.dtype if ($class := $type({name})) in $tensors"
@@ -154,9 +162,7 @@ def _heads(params: Sequence[KernelParam]) -> list[str]:
 
 
 def generate_binder(
-    name: str,
-    params: Sequence[KernelParam],
-    dialect: Dialect,
+    function: JITFunction,
     kernels: dict[Hashable, Any],
     specialize: Callable[[Hashable, Sequence[Any], dict[str, Any]], Any],
     launches: bool,
@@ -165,13 +171,16 @@ def generate_binder(
 
     It launches that and returns it, or else returns it with the grid and the arguments in order.
     """
+    name, params, dialect = function.__name__, function.params, function.dialect
     names = "".join(f"{param.name}, " for param in params)
+    meta = ", ".join(f"{param.name!r}: {param.name}" for param in params)
     keys = [(_CONSTANT_KEY if param.is_constexpr else _USUAL_KEY).format_map(vars(param)) for param in params]
     text = _BINDER.format(
         parameters="".join(f"{head}, " for head in _heads(params)),
         keys="".join(f"({key}), " for key in keys),
         names=names,
-        meta=", ".join(f"{param.name!r}: {param.name}" for param in params),
+        meta=meta,
+        hooked=_HOOKED.format(meta=meta) if launches else "",
         action=f"$kernel.launch($grid, {names})" if launches else f"$kernel, $grid, ({names})",
     )
     known: dict[str, Any] = {
@@ -181,6 +190,7 @@ def generate_binder(
         "tracing": tracing,
     }
     known.update(vars(builtins), kernels=kernels, specialize=specialize, params=params, dialect=dialect)
+    known.update(pre_run_hooks=function.pre_run_hooks, knobs=knobs.runtime, run=function.run_with_hooks)
     namespace = {_PREFIX + word: known[word] for word in re.findall(r"\$(\w+)", text) if word in known}
     exec(compile(text.replace("$", _PREFIX), f"<arguments of {name}>", "exec"), namespace)
     binder: Callable[..., Any] = namespace["bind"]

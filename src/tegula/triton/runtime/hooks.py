@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 @contextmanager
 def building(function: JITFunction, kinds: Sequence[Kind], options: LaunchOptions) -> Iterator[None]:
     """Call `jit_cache_hook` before a kernel is translated, and `jit_post_compile_hook` after."""
-    before, after = knobs.runtime.jit_cache_hook, knobs.runtime.jit_post_compile_hook
+    before = knobs.runtime.jit_cache_hook or type(function).cache_hook
+    after = knobs.runtime.jit_post_compile_hook or type(function).compiled_hook
     told = _description(function, kinds, options) if before or after else {}
     if before and before(**told):
         raise TritonError(f"jit_cache_hook asks to skip the compilation of {function.__name__}, which is not supported")
@@ -48,14 +49,14 @@ def _description(function: JITFunction, kinds: Sequence[Kind], options: LaunchOp
     }
 
 
-def launch(function: JITFunction, kernel: Specialization, grid: Any, values: Sequence[Any]) -> CompiledKernel:
+def launch(kernel: Specialization, grid: Any, values: Sequence[Any]) -> CompiledKernel:
     """Launch, between `launch_enter_hook` and `launch_exit_hook`."""
 
     def get() -> dict[str, Any]:
-        facts = {"name": function.__name__, "function": None, "stream": active.get_current_stream()}
-        if function.launch_metadata is not None:
+        facts = {"name": kernel.program.name, "function": None, "stream": active.get_current_stream()}
+        if kernel.launch_metadata is not None:
             metadata = kernel.compile(*kernel.arguments(grid, *values)).metadata
-            facts |= function.launch_metadata(grid, metadata, dict(zip(function.arg_names, values, strict=True)))
+            facts |= kernel.launch_metadata(grid, metadata, dict(zip(kernel.arg_names, values, strict=True)))
         return facts
 
     if before := knobs.runtime.launch_enter_hook:

@@ -117,6 +117,10 @@ class KernelInterface:
 class JITFunction(KernelInterface):
     """A kernel, or a function that kernels call. Its text is `src`, which may be replaced."""
 
+    cache_hook: Callable[..., Any] | None = None
+    compiled_hook: Callable[..., Any] | None = None
+    """Where older releases of Triton keep `knobs.runtime.jit_cache_hook` and `jit_post_compile_hook`."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -183,7 +187,7 @@ class JITFunction(KernelInterface):
         return MethodType(self, owner) if isinstance(owner, Composite) else self
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        if self.pre_run_hooks or knobs.runtime.watches_launches:
+        if self.pre_run_hooks:
             return super().__getitem__(grid)
         return MethodType(self._launch, grid)  # quicker than `partial`
 
@@ -191,13 +195,16 @@ class JITFunction(KernelInterface):
         """Have a function called with the arguments of each launch, before it."""
         self.pre_run_hooks.append(hook)
 
-    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+    def run_with_hooks(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel | None:
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
-        if not warmup and knobs.runtime.watches_launches and not tracing.active():
-            return hooks.launch(self, *self._bind(grid, *args, **kwargs))
+        return None if tracing.active() else hooks.launch(*self._bind(grid, *args, **kwargs))
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if not warmup:
-            return self._launch(grid, *args, **kwargs)
+            return (self.run_with_hooks if self.pre_run_hooks else self._launch)(grid, *args, **kwargs)
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
         if tracing.active():
             return None
         kernel, _, values = self._bind(None, *args, **kwargs)
@@ -223,9 +230,7 @@ class JITFunction(KernelInterface):
             raise UnsupportedLanguageConstruct(
                 "a kernel cannot take *args or **kwargs", self._source.loc, "pass a tuple"
             )
-        return generate_binder(
-            self.__name__, self.params, self.dialect, self._by_key.entries, self._specialize, launches
-        )
+        return generate_binder(self, self._by_key.entries, self._specialize, launches)
 
     def _specialize(self, key: Hashable, args: Sequence[Any], options: dict[str, Any]) -> Specialization:
         """The kernel for arguments whose quick key is new or out of date. Several keys may lead to one kernel."""
@@ -253,7 +258,7 @@ class JITFunction(KernelInterface):
         traced = trace_kernel(
             self._source, dict(zip(self.arg_names, kinds, strict=True)), chosen, self.dialect, opaque, is_repeat
         )
-        return Specialization(traced, kinds, chosen, target)
+        return Specialization(self, traced, kinds, chosen, target)
 
 
 @passes_arguments_on

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tegula.compiler import Variant
 from tegula.errors import ArgumentError, CompileError
@@ -12,6 +12,9 @@ from tegula.triton.compiler.compiler import CompiledKernel
 from tegula.triton.errors import as_triton_error
 from tegula.triton.frontend.parameters import Constant, Kind
 from tegula.triton.frontend.program import LaunchOptions, Traced
+
+if TYPE_CHECKING:
+    from tegula.triton.runtime.jit import JITFunction
 
 _LAUNCH = """\
 def arguments(grid, {names}):
@@ -56,8 +59,11 @@ class Specialization:
     arguments: Callable[..., tuple[Any, ...]]
     """Takes the same, and gives what `launcher` takes."""
 
-    def __init__(self, traced: Traced, kinds: Sequence[Kind], options: LaunchOptions, target: str | None) -> None:
+    def __init__(
+        self, function: JITFunction, traced: Traced, kinds: Sequence[Kind], options: LaunchOptions, target: str | None
+    ) -> None:
         self.program, self.options, self.is_current = traced.program, options, traced.is_fresh
+        self.arg_names, self.launch_metadata = function.arg_names, function.launch_metadata
         self.are_constant = [isinstance(kind, Constant) for kind in kinds]
         switches = Options(contract=options.enable_fp_fusion, max_registers=options.maxnreg or 0)
         self.launcher = Launcher(traced.program, switches, target)
