@@ -120,9 +120,9 @@ def test_launches_run_as_usual_and_each_variant_is_explained_once(device):
     double[(2,)](x, y, 2048, 1024)
     aligned, shifted = report.kernels
     assert (aligned.launches, aligned.missed, aligned.guards.failed) == (2, [], [])
-    assert (shifted.launches, shifted.guards.failed) == (1, ["x is not aligned to 8 bytes"])
+    assert (shifted.launches, shifted.guards.failed) == (1, ["x is not aligned to 16 bytes"])
     assert [(miss.loc.excerpt()[:6], miss.text) for miss in shifted.missed] == [
-        ("values", "this line loads 4 bytes at a time, not 16: x is not aligned to 8 bytes")
+        ("values", "this line loads 4 bytes at a time, not 16: x is not aligned to 16 bytes")
     ]
 
 

@@ -68,7 +68,7 @@ class Remark:
 
 @dataclass(frozen=True)
 class Disjoint:
-    """The condition that the tensors behind two address variables share no byte."""
+    """The condition that two address variables differ, and that the tensors behind them share no byte."""
 
     first: ir.Var
     second: ir.Var
@@ -88,7 +88,8 @@ class Witness:
     def satisfies(self, guard: Guard) -> bool:
         if isinstance(guard, Disjoint):
             (start, end), (other_start, other_end) = self.spans[guard.first], self.spans[guard.second]
-            return end <= other_start or other_end <= start
+            differ = self.values[guard.first] != self.values[guard.second]
+            return differ and (end <= other_start or other_end <= start)
         return bool(ir.value_of(guard, self.values))
 
 

@@ -181,7 +181,7 @@ def _guards(script: Script, binder: Binder, form: Form, variant: Variant) -> str
     spanned: set[ir.Var] = set()
     reaches = Reaches(binder.program)
 
-    def bounds(var: ir.Var) -> tuple[str, str]:
+    def bounds(var: ir.Var, tests: list[str]) -> tuple[str, str]:
         """Source for a first byte and an end that a tensor's reach lies within, worked out where first used."""
         tensor, start = binder.tensors[var], script.names[var]
         local = tensor.local
@@ -199,17 +199,19 @@ def _guards(script: Script, binder: Binder, form: Form, variant: Variant) -> str
         else:
             find = script.constant("span", allocation if is_bare(tensor.buffer) else span)
             tests.append(f"({first} := ({local}_span := {find}({local}))[0], {end} := {local}_span[1])")
-        return bounds(var)
+        return bounds(var, tests)
 
     def apart(guard: Disjoint) -> str:
-        (start, end), (other_start, other_end) = bounds(guard.first), bounds(guard.second)
-        test = f"{end} <= {other_start} or {other_end} <= {start}"
+        """A launch that works in place is told by its addresses alone."""
         first, second = binder.tensors[guard.first], binder.tensors[guard.second]
+        tests = [f"{script.names[guard.first]} != {script.names[guard.second]}"]
+        (start, end), (other_start, other_end) = bounds(guard.first, tests), bounds(guard.second, tests)
+        test = f"{end} <= {other_start} or {other_end} <= {start}"
         if is_bare(first.buffer) or is_bare(second.buffer):
             closely = script.constant("apart", partial(reaches.are_apart, guard.first, guard.second))
             scalars = listing(script.names[var] for var in reaches.scalars)
             test += f" or {closely}({first.local}, {second.local}, {scalars})"
-        return f"({test})"
+        return f"({' and '.join(tests)} and ({test}))"
 
     # Guards on sizes and strides can run to hundreds of operations, while the values seldom change.
     on_sizes = {guard: answer for guard, answer in variant.guards.items() if _is_on_sizes(guard)}
@@ -217,8 +219,11 @@ def _guards(script: Script, binder: Binder, form: Form, variant: Variant) -> str
     for guard, answer in variant.guards.items():
         if guard in on_sizes:
             continue
+        known = set(spanned)
         test = apart(guard) if isinstance(guard, Disjoint) else script.truth(guard)
         tests.append(test if answer else f"not {test}")
+        if not answer:  # the bounds that it names first may have been skipped
+            spanned.intersection_update(known)
     return " and ".join(tests) or "True"
 
 

@@ -44,8 +44,12 @@ class Reaches:
         return min(first, max(start + low, whole[0])), max(end, min(start + high, whole[1]))
 
     def are_apart(self, first: ir.Var, second: ir.Var, one: Any, other: Any, scalars: tuple[Any, ...]) -> bool:
-        if not _apart(span(one), span(other)):  # as in every launch that works in place
+        """Whether the two results of `of` would be apart, with no more work than it takes to tell."""
+        if not _apart(a := span(one), b := span(other)):
             return False
+        offsets = self._offsets(scalars)
+        if _holds(a, one.data_ptr(), offsets.get(first)) and _holds(b, other.data_ptr(), offsets.get(second)):
+            return True
         return _apart(self.of(first, one, scalars), self.of(second, other, scalars))
 
     def _offsets_for(self, scalars: tuple[int, ...]) -> dict[ir.Expr, tuple[int, int]]:
@@ -56,6 +60,10 @@ class Reaches:
                 known[block] = Range(0, _range(count, known).high - 1)
             survey.block(kernel.body, known)
         return survey.offsets
+
+
+def _holds(view: tuple[int, int], start: int, offsets: tuple[int, int] | None) -> bool:
+    return offsets is not None and view[0] <= start + offsets[0] and start + offsets[1] <= view[1]
 
 
 def _apart(a: tuple[int, int], b: tuple[int, int]) -> bool:
