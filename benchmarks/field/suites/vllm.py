@@ -47,7 +47,7 @@ def prepare():
         "vllm.envs": {"VLLM_TUNED_CONFIG_FOLDER": None},
         "vllm.utils.math_utils": {"next_power_of_2": triton.next_power_of_2},
     }
-    stubs.install({"vllm"}, known)
+    stubs.install({"vllm", "transformers"}, known)
 
 
 workload = Library("triton", "triton", "vllm", prepare).workload
