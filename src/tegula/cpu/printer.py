@@ -76,7 +76,7 @@ class _CpuPrinter(Printer):
                 declaration = self.parameter(var)
                 conversion = "(void*)" if "*" in declaration else ""
                 self.line(f"{declaration} = {conversion}tg_args[{slot}].as_{tag(var.dtype)};", located=False)
-            if any(isinstance(stmt, ir.For | ir.While) and may_be_long(stmt) for stmt in ir.walk(kernel.body)):
+            if any(map(_may_spend, ir.walk(kernel.body))):
                 self.line("i64 tg_spent = 0;", located=False)
             self.body()
         self.line("", located=False)
@@ -116,3 +116,8 @@ class _CpuPrinter(Printer):
 
     def loop_hint(self, loop: ir.For) -> str | None:
         return "#pragma omp simd" if loop.vectorize else None
+
+
+def _may_spend(stmt: ir.Stmt) -> bool:
+    """Some atomics are printed as loops too."""
+    return isinstance(stmt, ir.Atomic) or (isinstance(stmt, ir.For | ir.While) and may_be_long(stmt))
