@@ -150,7 +150,7 @@ def test_streams_and_events():
     start, stop, side = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), torch.cuda.Stream()
     start.record()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.device(0), torch.cuda.stream(side), torch.cuda.nvtx.range("work"):
+    with torch.cuda.device(0), torch.cuda._DeviceGuard(0), torch.cuda.stream(side), torch.cuda.nvtx.range("work"):
         torch.ones(2, device="cuda").record_stream(side)
         stop.record()
     torch.cuda.synchronize()

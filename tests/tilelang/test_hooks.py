@@ -58,6 +58,13 @@ def test_a_hook_that_only_reads_is_called_everywhere(device):
         assert out.item() == 7777 and "__global__" in seen[0]
 
 
+def test_the_source_is_printed_or_saved(capsys, tmp_path):
+    kernel = tilelang.compile(seven, target="cuda")
+    kernel.print_source_code()
+    kernel.print_source_code(file=tmp_path / "seven.cu")
+    assert "7777" in capsys.readouterr().out and "7777" in (tmp_path / "seven.cu").read_text()
+
+
 def test_faults_of_hooks_are_named():
     for hook, words in ((lambda code, _: None, "must return the code"), (lambda code, _: "?", "as the hook left it")):
         tilelang.register_cuda_postproc(hook)
