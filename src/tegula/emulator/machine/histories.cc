@@ -145,7 +145,7 @@ class Collector {
 // The work of a collection is spread over the histories that were superseded since the last.
 bool is_worth_collecting() { return superseded > LEAST_COLLECTED + histories.size() / 2 + pages.size() * (PAGE / 16); }
 
-void collect_histories() {
+[[gnu::noinline]] void collect_histories() {
   Collector collector;
   for (auto& [number, page] : pages)
     for (HistoryId& cell : page.cells) cell = collector.move(cell);

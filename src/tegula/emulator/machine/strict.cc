@@ -92,7 +92,7 @@ class Judge {
  private:
   // One that changes nothing cannot be told from a read, so nobody can rely on what it releases. Likewise one whose
   // result is dropped acquires only by luck, unless the block has learnt the flag's value before.
-  HistoryId after_atomic(HistoryId id, bool changes) {
+  [[gnu::noinline]] HistoryId after_atomic(HistoryId id, bool changes) {
     auto [sources, uses, updates, polls, witnesses, released, past] = histories[id];
     check_reach(updates);
     if (manner_.observes) current->block->last_observed = touch_.address;
@@ -148,9 +148,12 @@ class Judge {
     if (list && !has_one_before(list)) fail_against(entries[list].access);
   }
 
-  void follow_all(List list) const {
+  [[gnu::always_inline]] void follow_all(List list) const {
+    if (list && (entries[list].rest || !follows(entries[list].access))) follow_many(list);
+  }
+
+  [[gnu::noinline]] void follow_many(List list) const {
     constexpr u32 LONG = 16;
-    if (!list || (!entries[list].rest && follows(entries[list].access))) return;
     auto& memo = vouched[list % std::size(vouched)];
     if (memo.list == list && memo.clock == current->others) return;
     u32 length = 0;
@@ -163,8 +166,11 @@ class Judge {
 
   bool follows(const Access& access) const {
     if (is_before_by_clock(access, *current)) return true;
-    if (last_proof.thread == current && last_proof.cluster == access.cluster && last_proof.stamp == access.stamp)
-      return true;
+    const bool proved = last_proof.thread == current && last_proof.cluster == access.cluster;
+    return (proved && last_proof.stamp == access.stamp) || prove(access);
+  }
+
+  [[gnu::noinline]] bool prove(const Access& access) const {
     if (!is_before(access, *current)) return false;
     doubt(access.cluster, access.stamp.site, now_);
     last_proof = {current, access.cluster, access.stamp};
@@ -187,7 +193,7 @@ class Judge {
     return push(now_, list);
   }
 
-  [[noreturn]] void fail_against(const Access& earlier) const {
+  [[noreturn, gnu::cold]] void fail_against(const Access& earlier) const {
     const char *name = global_name(now_), *other_name = global_name(earlier);
     const bool aliased = *name && *other_name && strcmp(name, other_name);
     fail(now_.stamp.site,
