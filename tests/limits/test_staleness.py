@@ -72,6 +72,10 @@ CHANGES = {
     "a table's length in an attribute": ("import types\nA = types.SimpleNamespace(x=[0])", "len(A.x)", "A.x += [0]"),
     "an attribute by its name": ("class A: size = 1", "getattr(A, 'size')", "A.size = 2"),
     "an entry's type": ("A = [1]", "1 + isinstance(A[0], float)", "A[0] = 1.0"),
+    "a long tuple that a helper returns": ("A = tuple([1] for _ in range(99))\n@helper\ndef get():\n    return A",
+                                           "get()[7][0]", "A[7][0] = 2"),
+    "a long list's item": ("A = [1] * 100_000\n@helper\ndef get(a):\n    return a[7]", "get(A)", "A[7] = 2"),
+    "a name of the language": ("import tegula.tilelang as L\nL.tegula_test = 1", "L.tegula_test", "L.tegula_test = 2"),
     "a list in a tuple": ("A = ([1],)", "A[0][0]", "A[0][0] = 2"),
     "a plain function's nested attribute": ("class A:\n    class B: size = 1\ndef get(): return A.B.size", "get()",
                                             "A.B.size = 2"),
@@ -111,6 +115,10 @@ READS = {
                     "A[0] = torch.nn.Linear(2, 1)"),
     "a deque": ("A = collections.deque([1])", "return max(A)", "A.append(2)"),
     "a chain of maps": ("B = dict(n=1); A = collections.ChainMap({}, B)", "return A['n']", "B['n'] = 2"),
+    "a record of an array": ("A = numpy.ones(1, [('n', 'i4')]); R = A[0]", "return int(R['n'])", "A[0] = (2,)"),
+    "a builtin": ("import builtins; builtins.tegula_test = 1", "return tegula_test", "builtins.tegula_test = 2"),
+    "the function's own variables": ("A = 1", "n = A\nreturn vars()['n']", "global A; A = 2"),
+    "what was there before an append": ("A = [0]", "A.append(1)\nn = sum(A)\nA.pop()\nreturn n", "A[0] = 1"),
     "a byte array": ("A = bytearray([1])", "return sum(A)", "A[0] = 2"),
     "a C array": ("A = array.array('i', [1])", "return A.tolist()[0]", "A[0] = 2"),
     "a context variable": ("A = contextvars.ContextVar('a', default=1)", "return A.get()", "A.set(2)"),
@@ -163,7 +171,8 @@ CHANGES |= {name: (f"{before}\ndef read():\n{textwrap.indent(body, '    ')}", "r
 def _undo_what_the_cases_change(monkeypatch):
     monkeypatch.setenv("TEGULA_TEST", "")
     monkeypatch.delenv("TEGULA_TEST")
-    monkeypatch.setattr("json.tegula_test", None, raising=False)
+    for module in ("builtins", "json", "tegula.tilelang"):
+        monkeypatch.setattr(f"{module}.tegula_test", None, raising=False)
 
 
 @pytest.fixture
@@ -203,6 +212,10 @@ UNREAD = {
     "another item": ("A = [1] * 100_000", "A[5]", "A[6] = 2"),
     "an equal object": ("A = dict(n=1)", "A['n']", "global A; A = dict(n=1, m=2)"),
     "a branch not taken": ("A = 1\ndef read(): return 1 if True else A", "read()", "global A; A = 2"),
+    "a builder's own state": ("S, L, D, G = [], threading.local(), {}, None\n"
+                              "def read():\n    global G\n    S.append([getattr(L, 'state', None) or 1])\n"
+                              "    L.state = D['k'] = G = S[-1]\n    n = L.state[0] * D['k'][0] * G[0] * len(S)\n"
+                              "    S.pop()\n    L.state = G = None\n    return n", "read()", "read()"),
     "counters": ("N, SEEN, D = 0, [], dict(n=0)\ndef read():\n    global N\n    N += 1\n    SEEN.append([])\n"
                  "    D['n'] += 1\n    print(1)\n    return 1", "read()", "read()"),
 }  # fmt: skip
@@ -231,11 +244,12 @@ def test_a_trace_that_fills_its_own_cache_settles(module, language):
 @pytest.mark.parametrize(
     "definitions",
     [
+        "A = [0]\ndef read():\n    table = A\n    table[0] += 1\n    return eval('table[0]')",
         "A = iter(range(9))\ndef read(): return next(A)",
         "import queue\nA = queue.Queue(); [*map(A.put, range(9))]\ndef read(): return A.get()",
         "N = 0\nexec('def read():\\n    global N\\n    N += 1\\n    return N')",
     ],
-    ids=["an iterator", "a library", "no source"],
+    ids=["eval", "an iterator", "a library", "no source"],
 )
 @pytest.mark.parametrize("language", HEADS)
 def test_what_cannot_be_watched_is_traced_at_each_call(module, language, definitions):

@@ -14,8 +14,9 @@ from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import TYPE_CHECKING, Any
 
 from tegula.frontend.origins import Origin, Role, full_name, origin_of, role_of
-from tegula.frontend.values import CONTAINERS
+from tegula.frontend.values import CONTAINERS, is_value
 from tegula.frontend.watch import is_pinned
+from tegula.runtime import placement
 
 if TYPE_CHECKING:
     from tegula.frontend.recorder import Recorder
@@ -36,7 +37,7 @@ def behind(recorder: Recorder, function: Any) -> list[Any]:
         return []
     if hasattr(function, "__wrapped__"):
         return [recorder.attribute(function, "__wrapped__")]
-    if role_of(name := full_name(function)) in (Role.QUERY, Role.UNKNOWN) or name in _SPECIAL_READERS:
+    if role_of(name := full_name(function)) in (Role.PLACE, Role.QUERY, Role.UNKNOWN) or name in _SPECIAL_READERS:
         recorder.give_up(f"nothing tells what {name} reads")
     return _receiver(recorder, function)
 
@@ -60,11 +61,15 @@ def callee(recorder: Recorder, function: Any, is_used: bool) -> Any:
         return function
     name, receiver = full_name(function), _receiver(recorder, function)
     if not is_used and any(type(each) in CONTAINERS and recorder.tape.tracks(each) for each in receiver):
-        return function  # it only writes
+        recorder.about_to_change(*receiver)
+        return function
     if (special := _SPECIAL.get(name)) and not hasattr(function, "__objclass__"):
         return partial(special, recorder, function, *receiver)
     if (role := role_of(name)) is Role.BLIND:
         return function
+    if role is Role.UNKNOWN and (is_used or name == "builtins.exec"):
+        recorder.give_up(f"nothing tells what {name} reads")
+        return function  # it may look at its caller's frame
     return partial(_library, recorder, function, receiver, role, is_used)
 
 
@@ -131,6 +136,12 @@ def _library(
         for operand in operands:
             recorder.whole(operand) if callable(operand) else recorder.iterated(operand)
         return function(*args, **kwargs)
+    if role is Role.PLACE:
+        for variable in (placement.VARIABLE, "TEGULA_NUM_THREADS"):
+            recorder.environment(variable, "")
+        _query(recorder, placement.current_gpu, (), {})
+        recorder.whole([operand for operand in operands if getattr(operand, "__dict__", True)])
+        return function(*args, **kwargs)
     if role is Role.PURE or (role is Role.QUERY and operands and _is_own_data(recorder, operands[0], name)):
         if name.startswith("torch._VariableFunctionsClass"):
             _query(recorder, sys.modules["torch"].get_default_dtype, (), {})
@@ -146,7 +157,7 @@ def _library(
 
 
 def _is_own_data(recorder: Recorder, first: object, name: str) -> bool:
-    """Whether a query is put only to an object that the trace made, as in `tensor.size()` or `vars(settings)`."""
+    """Whether a query is put only to an object that the trace made, as in `tensor.size()`."""
     return not recorder.can_ask_with(first) and ("Tensor" in name or name.startswith(("numpy", "builtins", "coll")))
 
 
@@ -154,6 +165,9 @@ def _is_own_data(recorder: Recorder, first: object, name: str) -> bool:
 
 
 def _getattr(recorder: Recorder, _: Any, owner: Any, name: str, *default: Any) -> Any:
+    is_plain = recorder.tape.tracks(owner) and origin_of(owner) is Origin.LIBRARY
+    if default and is_plain and is_value(default) and not hasattr(owner, name):  # it may come to hold the default
+        return recorder.ask("getattr({}, {}, {})", getattr, owner, name, *default)
     try:
         return recorder.attribute(owner, name)
     except AttributeError:
@@ -193,6 +207,10 @@ def _globals(recorder: Recorder, _: Any) -> dict[str, Any]:
     return module
 
 
+def _vars(recorder: Recorder, _: Any, *owner: Any) -> Any:
+    return recorder.attribute(owner[0], "__dict__") if owner else sys._getframe(1).f_locals
+
+
 def _open(recorder: Recorder, function: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     """A file that is opened for reading is read again at each launch, and compared."""
     if "r" in mode or "+" in mode:
@@ -212,6 +230,7 @@ _SPECIAL: Mapping[str, Callable[..., Any]] = {
     "builtins.dict.get": _get,
     "builtins.dict.setdefault": _keep,
     "builtins.set.add": _keep,
+    "builtins.vars": _vars,
     "builtins.globals": _globals,
     **dict.fromkeys(map(full_name, (io.open, Path.open)), _open),
 }

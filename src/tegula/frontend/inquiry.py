@@ -40,9 +40,11 @@ class Inquiry(Reader):
     """The means of a `Recorder`. `where` gives the user's line while none of their plain Python is running."""
 
     def __init__(self, where: Callable[[], Loc]) -> None:
+        super().__init__()
         self.tape, self._where = Tape(), where
         self._borrowed: set[FunctionType] = set()
         self._parts: dict[int, tuple[Any, ...]] = {}
+        self._before: dict[int, tuple[Any, ...]] = {}
         self._size = 0
         self._blind_spot: tuple[str, Loc] | None = None
 
@@ -68,7 +70,7 @@ class Inquiry(Reader):
             hint = "work the value out beforehand and pass it as an argument, or keep it with functools.cache"
             message = describe(f"{what}, so each call traces the kernel again", None, hint)
             warnings.warn_explicit(message, RetraceWarning, loc.file, loc.line, registry=_warned)
-        self.tape, self._parts = Tape(), {}
+        self.tape, self._parts, self._before = Tape(), {}, {}
         return watch
 
     def give_up(self, why: str) -> None:
@@ -116,7 +118,7 @@ class Inquiry(Reader):
         if id(value) not in self._parts:
             self._count(size_of(value))
             try:
-                parts = parts_of(value)
+                parts = self._before[id(value)] if self.was_changed(value) else parts_of(value)
             except Exception:
                 self.give_up(f"nothing tells when this {type(value).__name__} changes")
                 parts = ()
@@ -128,6 +130,14 @@ class Inquiry(Reader):
                     self.ask("{}[{}]", operator.getitem, parts, place)
             self._parts[id(value)] = parts
         return self._parts[id(value)]
+
+    def about_to_change(self, container: Any) -> None:
+        """If the trace goes on to read it, as it may a stack, then what it depends on is what the container held."""
+        if not self.was_changed(container) and size_of(container) < MOST_READS // 2:
+            self._before[id(container)] = parts_of(container)
+
+    def was_changed(self, container: object) -> bool:
+        return id(container) in self._before
 
     def identify(self, value: object) -> None:
         """Watch that a tracked object stays the same one."""
@@ -166,7 +176,7 @@ class Inquiry(Reader):
         if class_origin(kind) is not Origin.USER:
             return False
         defined = [name for name in specials if in_class(kind, name) is not vars(object).get(name, MISSING)]
-        methods = [self.attribute(kind, name) for name in defined]
-        for method in filter(is_users_function, methods):
-            self.adopt(method)
-        return bool(methods) and all(map(is_users_function, methods))
+        followed = [name for name in defined if is_users_function(getattr(kind, name))]
+        for name in followed:
+            self.adopt(self.attribute(kind, name))
+        return bool(defined) and followed == defined

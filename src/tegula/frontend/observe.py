@@ -52,6 +52,10 @@ OPERATORS: Mapping[type[ast.AST], str] = {
 class Reader:
     """The hooks, with the meaning that they have in plain Python. `recorder.Recorder` also takes note."""
 
+    def __init__(self) -> None:
+        self.token = object()
+        """Tells one trace from another, without keeping it alive."""
+
     def name(self, name: str, value: _T) -> _T:
         """A name that may be a global of the caller."""
         return value
@@ -82,11 +86,14 @@ class Reader:
         """What to call in a function's place."""
         return function
 
-    def assigned(self, owner: _T, name: str) -> _T:
-        """An object whose attribute is about to be set or deleted."""
+    def bound(self, *names: str) -> None:
+        """Follows an assignment to globals of the caller."""
+
+    def assigned(self, owner: _T, name: str, is_update: bool = False) -> _T:
+        """An object whose attribute is about to be set or deleted, or with `is_update` changed by `+=` or its kin."""
         return owner
 
-    def stored(self, owner: Any) -> Any:
+    def stored(self, owner: Any, is_update: bool = False) -> Any:
         """What to set or delete an item of, in an object's place."""
         return owner
 
@@ -194,6 +201,7 @@ class _Observer(ast.NodeTransformer):
         self._class = enclosing_class(code) if code else ""
         self._postpones = bool(code and code.co_flags & POSTPONED)
         self._place: dict[str, Any] = {}
+        self._globals: set[str] = set()
         self._is_guarded = False
         """Inside `try`, where whether a call raises may matter even if its result does not."""
 
@@ -254,20 +262,19 @@ class _Observer(ast.NodeTransformer):
             else node
         )
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+    def visit_Attribute(self, node: ast.Attribute, is_update: bool = False) -> ast.expr:
         if _is_hook(node):
             return node
+        owner, name = self.visit(node.value), self._private(node.attr)
         if isinstance(node.ctx, ast.Load):
-            return self._hook("attribute", self.visit(node.value), self._private(node.attr))
-        return ast.Attribute(
-            self._hook("assigned", self.visit(node.value), self._private(node.attr)), node.attr, node.ctx
-        )
+            return self._hook("attribute", owner, name)
+        return ast.Attribute(self._hook("assigned", owner, name, is_update), node.attr, node.ctx)
 
-    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+    def visit_Subscript(self, node: ast.Subscript, is_update: bool = False) -> ast.expr:
         owner, key = self.visit(node.value), self.visit(node.slice)
         if isinstance(node.ctx, ast.Load):
             return self._hook("item", owner, key)
-        return ast.Subscript(self._hook("stored", owner), key, node.ctx)
+        return ast.Subscript(self._hook("stored", owner, is_update), key, node.ctx)
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         value = self.visit(node.value)
@@ -324,11 +331,17 @@ class _Observer(ast.NodeTransformer):
                 return self._hook("operate", OPERATORS[type(op)], left, right)
         return ast.Compare(self._wrapped("whole", left), node.ops, [self._wrapped("whole", right) for right in rights])
 
-    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+    def visit_Global(self, node: ast.Global) -> ast.stmt:
+        self._globals.update(node.names)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         depth = max(map(_depth, node.targets))
+        is_update = self._globals and any(isinstance(inner, Unread) for inner in ast.walk(node.value))
         self.generic_visit(node)
         node.value = self._wrapped("iterated" if depth == 1 else "whole", node.value) if depth else node.value
-        return node
+        names = [target.id for target in node.targets if isinstance(target, ast.Name) and target.id in self._globals]
+        return [node, ast.Expr(self._hook("bound", *names), **self._place)] if names and not is_update else [node]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         node.target, node.value = self.visit(node.target), node.value and self.visit(node.value)
@@ -336,7 +349,10 @@ class _Observer(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         if not isinstance(node.target, ast.Name):
-            return ast.AugAssign(self.visit(node.target), node.op, self._wrapped("whole", self.visit(node.value)))
+            target = getattr(self, f"visit_{type(node.target).__name__}")(node.target, is_update=True)
+            return ast.AugAssign(
+                ast.copy_location(target, node.target), node.op, self._wrapped("whole", self.visit(node.value))
+            )
         old = Unread(node.target.id, ast.Load(), **self._place)
         return ast.Assign(
             [node.target], self._hook("operate", f"i{OPERATORS[type(node.op)]}", old, self.visit(node.value))

@@ -35,6 +35,8 @@ class Role(enum.Enum):
     """The items of its arguments, but not what those hold."""
     PURE = enum.auto()
     """All that its arguments hold."""
+    PLACE = enum.auto()
+    """That, and where a launch would run."""
     QUERY = enum.auto()
     """Anything, but it changes nothing, so each launch may call it again."""
     UNKNOWN = enum.auto()
@@ -64,6 +66,10 @@ _ROLES = {
         | numpy\.(.*\.)?(load\w*|\w*from(file|txt|regex)|memmap|get\w+)
         | torch\.(.*\.)?(\w*rand\w*|normal_?|uniform_|bernoulli_?|multinomial|poisson|\w*dropout_?|from_file)
     """,
+    Role.PLACE: r"""
+        tegula\.tilelang\.(backend|carver|contrib)\..*
+        | tegula\.triton\.(language\.target_info\..*|.*get_current_target)
+    """,
     Role.QUERY: r"""
         tegula\.(dropin\.served\.gpu|triton|tilelang)\.(?!.*(able_cache|HookChain|\bset_|compile_)).*
         | torch\.(.*\.)?(_?(cuda_)?(get|is|are|current)\w*|device_count|[fi]info|\w+_enabled)
@@ -73,7 +79,7 @@ _ROLES = {
         | (posixpath|genericpath|platform)\.\w+ | posix\._path_\w+ | shutil\.which
         | pathlib\.(.*\.)?(read_text|read_bytes|exists|is_\w+|resolve|absolute|expanduser|cwd|home)
         | importlib\.(import_module|util\.find_spec|metadata\.version) | _contextvars\.ContextVar\.get
-        | logging\.(getLogger|Logger\.isEnabledFor) | builtins\.(vars|mappingproxy\.get)
+        | logging\.(getLogger|Logger\.isEnabledFor) | builtins\.mappingproxy\.get
         | weakref\.ReferenceType\.__call__ | sys\.get(recursionlimit|\w*encoding)
         | (collections(\.abc)?|_collections_abc)\.(Mapping|ChainMap|UserDict)\.get
     """,
@@ -86,6 +92,8 @@ _ROLES = {
     """,
 }
 """Patterns for a function's module and qualified name. The first that matches counts."""
+_USUAL = frozenset(("abs", "all", "any", "float", "int", "max", "min", "range", "str", "sum"))
+"""Most kernels call no other builtins, and are spared the milliseconds that compiling the patterns takes."""
 
 
 @cache
@@ -161,4 +169,6 @@ def full_name(function: Any) -> str:
 @cache
 def role_of(name: str) -> Role:
     """That of a library's function, by its full name."""
+    if name.startswith("math.") or name.removeprefix("builtins.") in _USUAL:
+        return Role.PURE
     return next((role for role, names in _ROLES.items() if re.fullmatch(names, name, re.VERBOSE)), Role.UNKNOWN)

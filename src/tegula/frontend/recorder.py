@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import gc
 import importlib.util
+import inspect
 import keyword
 import operator
 import os
@@ -24,7 +25,7 @@ from tegula.errors import Loc
 from tegula.frontend import calls
 from tegula.frontend.inquiry import MISSING, Inquiry, in_class
 from tegula.frontend.origins import Origin, class_origin, is_users_function, module_origin, origin_of
-from tegula.frontend.values import ATOMS, CONTAINERS, compares_by_identity
+from tegula.frontend.values import ATOMS, CONTAINERS, compares_by_identity, freeze, is_value, parts_of
 from tegula.frontend.watch import is_pinned
 from tegula.targets import RAW_ENVIRONMENT
 
@@ -48,22 +49,32 @@ class Recorder(Inquiry):
         super().__init__(where)
         self._read_whole: set[int] = set()
         self._library_depth = 0
+        self._written: set[tuple[int, Any]] = set()
+        """The attributes and items of tracked objects that the trace has set. Reading these back tells it nothing."""
 
     # Names
 
     def name(self, name: str, value: _T) -> _T:
         frame = sys._getframe(1)
-        if name in frame.f_code.co_names and frame.f_globals.get(name, frame.f_builtins.get(name)) is value:
-            self.global_variable(frame.f_globals, name)
+        is_global = name in frame.f_code.co_names and frame.f_globals.get(name, frame.f_builtins.get(name)) is value
+        if is_global and self.global_variable(frame.f_globals, name) is MISSING:
+            self.global_variable(frame.f_builtins, name)
         return value
 
     def global_variable(self, module: dict[str, Any], name: str) -> Any:
         """A module's global, or `MISSING`."""
         self.tape.hold(module)
+        if (id(module), freeze((name,))) in self._written:
+            return module.get(name, MISSING)
         if name in module:
             return self.ask("{}[{}]", operator.getitem, module, name)
         self.tape.require(self.tape.spell("{} not in {}", (name, module)))
         return MISSING
+
+    def bound(self, *names: str) -> None:
+        self.tape.hold(module := sys._getframe(1).f_globals)
+        for name in names:
+            self.note_written(module, name)
 
     def environment(self, variable: str, default: str) -> str:
         if (key := os.fsencode(variable)) in RAW_ENVIRONMENT:
@@ -95,7 +106,7 @@ class Recorder(Inquiry):
             self.tape.hold(owner)
         elif self._is_computed(owner, name):
             return getattr(owner, name)
-        if not self.tape.tracks(owner):
+        if not self.tape.tracks(owner) or (id(owner), name) in self._written:
             return getattr(owner, name)
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
             return self.ask(f"{{}}.{name}", getattr, owner, name)
@@ -127,7 +138,7 @@ class Recorder(Inquiry):
         """Watch what a class holds under a name, and say whether reaching it through an object runs the user's code."""
         if isinstance(found := in_class(kind, name), property | FunctionType):
             self.attribute(kind, name)
-        else:
+        elif not (inspect.isdatadescriptor(found) and class_origin(type(found)) is Origin.LIBRARY):  # not a slot
             self.ask("{}({}, {})", operator.call, in_class, kind, name)
         if isinstance(found, staticmethod | classmethod):
             self.attribute(found, "__func__")
@@ -147,7 +158,11 @@ class Recorder(Inquiry):
             self.whole(parent.__self__)
         return getattr(parent, name)
 
-    def assigned(self, owner: _T, name: str) -> _T:
+    def assigned(self, owner: _T, name: str, is_update: bool = False) -> _T:
+        hooks = in_class(type(owner), name), in_class(type(owner), "__setattr__")
+        is_plain = not any(isinstance(hook, property | FunctionType) for hook in hooks)
+        if self.tape.tracks(owner) and is_plain and not is_update:
+            self._written.add((id(owner), name))
         if class_origin(kind := type(owner)) is Origin.USER:
             self.runs_users_code(kind, "__setattr__", "__delattr__")
             if hasattr(type(in_class(kind, name)), "__set__"):
@@ -162,8 +177,9 @@ class Recorder(Inquiry):
             return function(owner, *keys)
         if class_origin(type(owner)) is Origin.LANGUAGE and not isinstance(owner, tuple):
             self.whole(owner, *keys)
-        elif self.tape.tracks(owner) and all(map(self.can_ask_with, keys)):
-            return self.ask(form, function, owner, *keys)
+        elif self.tape.tracks(owner) and not self.was_changed(owner) and all(map(self.can_ask_with, keys)):
+            is_known = type(owner) is dict and is_value(keys) and (id(owner), freeze(keys)) in self._written
+            return function(owner, *keys) if is_known else self.ask(form, function, owner, *keys)
         else:
             for key in keys:
                 self.hashed(key) if type(owner) in (dict, set, frozenset) else self.whole(key)
@@ -176,9 +192,13 @@ class Recorder(Inquiry):
         found = self.look_up("{}[{}]", operator.getitem, ["__getitem__"], owner, key)
         return self.iterated(found)[:] if isinstance(key, slice) and type(found) is list else found
 
-    def stored(self, owner: Any) -> Any:
+    def stored(self, owner: Any, is_update: bool = False) -> Any:
         is_users = self.runs_users_code(type(owner), "__setitem__", "__delitem__", "__getitem__")
-        return owner if is_users else _Store(self, owner)
+        return owner if is_users else _Store(self, owner, is_update)
+
+    def note_written(self, owner: Any, key: Any) -> None:
+        if type(owner) is dict and self.tape.tracks(owner) and is_value(key):
+            self._written.add((id(owner), freeze((key,))))
 
     def contains(self, item: Any, owner: Any) -> bool:
         if isinstance(owner, list | tuple) or not hasattr(owner, "__contains__"):
@@ -289,14 +309,18 @@ class Recorder(Inquiry):
         if origin is Origin.USER and compares_by_identity(kind):
             self.identify(value)
         is_descriptor = origin is Origin.LIBRARY and hasattr(kind, "__get__") and not callable(value)
-        return [] if is_descriptor else [kind, *self.watch_parts(value)]
+        return (
+            []
+            if is_descriptor
+            else [kind, *self.watch_parts(value), *(parts_of(value) if self.was_changed(value) else ())]
+        )
 
 
 class _Store:
     """Stands for the object in `owner[key] = value`."""
 
-    def __init__(self, recorder: Recorder, owner: Any) -> None:
-        self._recorder, self._owner = recorder, owner
+    def __init__(self, recorder: Recorder, owner: Any, is_update: bool) -> None:
+        self._recorder, self._owner, self._is_update = recorder, owner, is_update
         self._only_keeps = isinstance(owner, dict | list)
 
     def _key(self, key: Any) -> Any:
@@ -311,3 +335,5 @@ class _Store:
     def __setitem__(self, key: Any, value: Any) -> None:
         is_unread = self._only_keeps and not isinstance(key, slice)
         self._owner[self._key(key)] = value if is_unread else self._recorder.whole(value)
+        if not self._is_update:
+            self._recorder.note_written(self._owner, key)

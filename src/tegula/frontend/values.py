@@ -34,6 +34,7 @@ def _is_constant(kind: type) -> bool:
     if _is_a(kind, "torch", "dtype", "layout", "memory_format"):
         return True
     refers = issubclass(kind, MethodType | BuiltinMethodType | MethodWrapperType | weakref.ref | memoryview | Mapping)
+    refers = refers or _is_a(kind, "numpy", "void")  # a record of an array
     by_value = issubclass(kind, Hashable) and not compares_by_identity(kind)
     return by_value and not refers and class_origin(kind) is Origin.LIBRARY
 
@@ -90,7 +91,7 @@ def _library_parts(value: Any) -> tuple[Any, ...]:
         items = value.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
         data = items.clone().view(sys.modules["torch"].uint8).numpy().tobytes()
         return value.dtype, value.shape, value.stride(), value.device, data
-    if _is_a(type(value), "numpy", "ndarray"):
+    if _is_a(type(value), "numpy", "ndarray", "void"):
         data = value.tolist() if value.dtype.hasobject else value.tobytes()
         return value.dtype, value.shape, data, getattr(value, "__dict__", None)
     if isinstance(value, Mapping):
@@ -156,7 +157,7 @@ def _freezer(kind: type) -> Callable[[Any], Any]:
         return lambda method: (freeze(method.__func__), freeze(method.__self__))
     if not _is_constant(kind) and compares_by_identity(kind):
         return _by_identity
-    if _is_constant(kind) or (issubclass(kind, Hashable) and not is_users):
+    if _is_constant(kind) or (issubclass(kind, Hashable) and not is_users and not _is_a(kind, "numpy", "void")):
         return lambda value: value
     is_record = is_users and _is_bare(kind) and not hasattr(kind, "__slots__")
     return _by_fields if is_record else _by_parts

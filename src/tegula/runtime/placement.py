@@ -71,7 +71,7 @@ def choose(asked: str | None, devices: list[str], running: bool = True) -> Place
         return Place(target if target.kind == "cpu" else replace(target, gpu=target.gpu or SM_90))
     if not running and not driver.devices():
         return Place(replace(target, gpu=target.gpu or SM_90))
-    index = gpus[0] if gpus else _current_gpu()
+    index = gpus[0] if gpus else current_gpu()
     device = driver.device(index)
     if not running and target.gpu and not _runs_on(target.gpu, device):
         return Place(target)
@@ -94,7 +94,7 @@ def locate(*args: object, target: str | None = None) -> Place:
     return choose(target, devices)
 
 
-def _current_gpu() -> int:
+def current_gpu() -> int:
     torch = sys.modules.get("torch")
     return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
 

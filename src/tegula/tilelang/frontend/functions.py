@@ -6,7 +6,6 @@ import ast
 import contextlib
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MethodType
@@ -56,7 +55,7 @@ class Source:
         self.function = function
         self.tree = syntax_tree(function)
         self.loc = Loc(function.__code__.co_filename, self.tree.lineno)
-        self._reader = weakref.ref(observe.current.get())
+        self._made_in = observe.current.get().token
         notes = [n.annotation for n in ast.walk(self.tree) if isinstance(n, ast.AnnAssign | ast.arg) and n.annotation]
         notes += [ast.parse(text, mode="eval").body for text in function.__annotations__.values() if type(text) is str]
         mentions = {node.id for note in notes for node in ast.walk(note) if isinstance(node, ast.Name)}
@@ -100,7 +99,7 @@ class Source:
         depth, reader = len(hooks.trace.frames), observe.current.get()
         is_observed = isinstance(reader, Recorder) and origin_of(self.function) is Origin.USER
         if isinstance(reader, Recorder) and is_observed:
-            if self._reader() is not reader:  # it is older than this trace
+            if self._made_in is not reader.token:  # it is older than this trace
                 for value in (self.function, *self.surroundings.values()):
                     reader.tape.hold(value)
             if reader.tape.tracks(self.function):

@@ -37,7 +37,8 @@ def plain(value: Any, whatever_the_length: bool = False) -> Any:
     recorder = current().recorder
     if isinstance(value, Composite):
         return recorder.whole(value) if recorder.tape.tracks(value) else value
-    if recorder.tape.tracks(value) and len(value) > _LONGEST_COPY and not whatever_the_length:
+    is_long_list = isinstance(value, list) and len(value) > _LONGEST_COPY
+    if is_long_list and recorder.tape.tracks(value) and not whatever_the_length:
         return value
     items = [plain(item, whatever_the_length) for item in recorder.iterated(value)]
     return rebuilt(value if hasattr(value, "_fields") else Tuple(), items)
@@ -118,7 +119,9 @@ class Evaluator:
         if value is MISSING:
             value = plain(self._outside(name))
         if value is MISSING:
-            value = BUILTINS.get(name) or getattr(builtins, name, Unbound("is not defined"))
+            value = BUILTINS.get(name) or plain(self.recorder.global_variable(vars(builtins), name))
+        if value is MISSING:
+            value = Unbound("is not defined")
         if isinstance(value, Unbound):
             self.locate(node)
             raise NameError(f"{name} {value.reason}")
@@ -147,7 +150,7 @@ class Evaluator:
         except AttributeError:
             if node.attr == "value" and not isinstance(owner, tensor):
                 return owner
-            if node.attr == "values" and isinstance(owner, list | tuple):
+            if node.attr == "values" and isinstance(owner, list):
                 return plain(owner, True)
             if not isinstance(owner, int | float):
                 raise

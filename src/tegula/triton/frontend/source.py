@@ -66,12 +66,12 @@ class Source:
             # A comment or a string that reaches the margin keeps the rest from being dedented.
             indented = self.text[:1].isspace()
             try:
-                node = ast.parse("if 1:\n" * indented + self.text).body[0]
+                node = ast.parse("\n" * (self.first_line - 1 - indented) + "if 1:\n" * indented + self.text).body[0]
             except SyntaxError as error:
-                line = self.first_line + (error.lineno or 1) - 1 - indented
+                line = error.lineno or self.first_line
                 raise CompilationError(f"invalid syntax: {error.msg}", Loc(self.file, line)) from None
             node = node.body[0] if isinstance(node, ast.If) else node
             if not isinstance(node, ast.FunctionDef):
                 raise CompilationError("a kernel's source must start with `def`", self.loc)
-            self._parsed = self.text, ast.increment_lineno(node, self.first_line - 1 - indented)
+            self._parsed = self.text, node
         return self._parsed[1]
