@@ -67,6 +67,22 @@ def test_an_exchange_under_a_guard_in_a_loop_of_a_length_from_memory(device):
     assert out.tolist() == [sum((t ^ 1) + k for k in range(t // 16 * (t < 60))) for t in range(64)]
 
 
+def test_a_write_after_a_read_at_an_index_that_only_the_launch_knows(device):
+    @tilelang.jit
+    def kernel(counts: T.Tensor((64,), T.int32), out: T.Tensor((64,), T.int32), shift: T.int32):
+        with T.Kernel(1, threads=64):
+            s, t = T.alloc_shared((64,), T.int32), T.get_thread_binding()
+            s[t] = t
+            for _ in T.serial(counts[t]):
+                seen = s[(t + shift) % 64]
+                s[t] = seen
+            out[t] = s[t]
+
+    counts = torch.full((64,), 3, dtype=torch.int32, device=device)
+    kernel(counts, out := torch.zeros_like(counts), 7)
+    assert out.tolist() == [(t + 21) % 64 for t in range(64)]
+
+
 def test_an_exchange_in_a_loop_of_each_threads_own_length(device):
     @tilelang.jit
     def kernel(x: T.Tensor((200,), T.int32), out: T.Tensor((200,), T.int32)):

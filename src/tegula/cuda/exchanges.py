@@ -110,14 +110,19 @@ class Exchanges:
         in_step = {loop for loop in loops if not self.by_data.varies(*ir.expressions(loop))}
         if first.indices is not None and first.indices == second.indices:  # within a trip, the writes would race anyway
             return bool(in_step) and any(map(partial(self._moves_in_step, first.scope_left), first.indices))
-        if in_step != loops:  # each thread has trips of its own, so only the order within one counts
+        indices = (*(first.indices or ()), *(second.indices or ()))
+        if in_step != loops and any(map(self._is_threads_own, indices)):  # only the order within a trip counts
             return first.kind != "read" and second.kind == "read"
         return True
 
     def _moves_in_step(self, bound: frozenset[ir.Var], index: ir.Expr) -> bool:
         """Whether an index changes from trip to trip by what all threads agree on. One from the data is trusted."""
         changes = index.reads_memory or not bound.isdisjoint(index.vars)
-        return changes and not self.by_data.varies(ir.substitute(index, {self.kernel.thread: ir.ZERO}))
+        return changes and not self._is_threads_own(index)
+
+    def _is_threads_own(self, index: ir.Expr) -> bool:
+        """Whether it differs among threads by more than their numbers: by their data, or by trips of their own."""
+        return self.by_data.varies(ir.substitute(index, {self.kernel.thread: ir.ZERO}))
 
     def _meet(self, a: _Access, b: _Access, unit: int) -> bool | None:
         """Whether threads of different units touch one element, or None if that cannot be told."""
