@@ -114,8 +114,8 @@ def test_atomics_on_half_a_byte_are_refused():
 
 @pytest.mark.parametrize("files", [GPU_FILES, HOST_FILES])
 def test_only_the_support_code_in_use_is_printed(files):
-    text = Library(*files).text_for('tg_floordiv_i64(a, b); // tg_shl_i32\nputs("tg_abs_i32");')
-    assert re.findall(r"^TG_FN \w+ (\w+)", text, re.MULTILINE) == ["tg_truncdiv_i64", "tg_floordiv_i64"]
+    text = Library(*files).text_for('tg_floordiv_i32(a, b); // tg_shl_i32\nputs("tg_abs_i32");')
+    assert re.findall(r"^TG_FN \w+ (\w+)", text, re.MULTILINE) == ["tg_truncdiv_i32", "tg_floordiv_i32"]
 
 
 def run(device, body, *arguments):

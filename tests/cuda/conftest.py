@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tegula import cuda, ir, passes
+from tegula import cuda, explain, ir, passes
 from tegula.compiler import host_vars
 from tegula.ir.verify import verify
 from tegula.passes.context import Context
@@ -15,6 +15,12 @@ from tegula.targets import SM_90
 class Lowered:
     kernel: ir.Kernel
     context: Context
+    planned: ir.Kernel | None = None
+
+    def in_loops(self):
+        """The statements inside the loops that are not unrolled."""
+        loops = [stmt for stmt in ir.walk(self.kernel.body) if isinstance(stmt, ir.For) and not stmt.unroll]
+        return [stmt for loop in loops for stmt in ir.walk(loop.body)]
 
     def calls(self, name):
         return [stmt for stmt in ir.walk(self.kernel.body) if isinstance(stmt, ir.Call) and stmt.name == name]
@@ -36,6 +42,19 @@ class Lowered:
     @property
     def remarks(self):
         return "\n".join(remark.text for remark in self.context.remarks)
+
+
+@pytest.fixture
+def launched(target):
+    """Runs a function that launches one kernel, and gives that kernel as it is lowered for sm_90."""
+
+    def run(launch):
+        with explain.watch("cuda:sm_90") as report:
+            launch()
+        (kernel,) = report.kernels
+        return Lowered(kernel.translation.lowered, kernel.translation.context, kernel.translation.planned)
+
+    return run
 
 
 @pytest.fixture

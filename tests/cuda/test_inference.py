@@ -38,7 +38,7 @@ INDEXINGS = {
     "reshaped": (64, 64, lambda i, j: (i // 2, i % 2 * 64 + j), True),
     "neighbours swapped": (32, 128, lambda i, j: (i, j ^ 5), True),
     "rotated": (32, 128, lambda i, j: (i, (j + 1) % 128), False),
-    "one row": (1, 128, lambda i, j: (5 + i, j), False),
+    "one row": (1, 128, lambda i, j: (5 + i, j), True),
 }
 
 

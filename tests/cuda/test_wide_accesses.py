@@ -176,7 +176,7 @@ def test_atomic_additions_go_in_vectors(dtype, lower, device):
             for i in T.Parallel(1024):
                 T.atomic_add(y[i], x[row, i])
 
-    assert [call.params for call in lower(kernel).calls("reduce_add")] == [(4 if dtype == "float32" else 2,)]
+    assert [call.params for call in lower(kernel).calls("reduce_add")] == [(4 if dtype == "float32" else 8,)]
     x = torch.randint(-9, 9, (3, 1002), device=device).to(getattr(torch, dtype))
     y = torch.zeros_like(x[0])
     tilelang.compile(kernel)(x, y)

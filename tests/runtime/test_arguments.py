@@ -142,7 +142,9 @@ def test_packed_and_small_types(programs):
         small(torch.tensor([1.5]).to(torch.float8_e4m3fnuz))
 
 
-def test_a_pointer_takes_anything_that_has_an_address(programs):
+def test_a_pointer_takes_anything_that_has_an_address(programs, monkeypatch):
+    monkeypatch.setenv("TEGULA_TARGET", "cpu")  # a bare address would go to a GPU, if there is one
+
     class Wrapper:
         def __init__(self, base):
             self.base, self.data_ptr = base, base.data_ptr

@@ -90,7 +90,7 @@ def gram_kernel(order=None, cleared=False):
             if cleared:
                 T.clear(out)
             T.clear(total)
-            for step in T.Pipelined(TRIPS, num_stages=2):
+            for step in T.Pipelined(TRIPS + 2, num_stages=2):  # long enough for a producer; the last trips read zeros
                 T.copy(source[step * TILE, 0], tile)
                 T.gemm(tile, tile, total, transpose_A=True)
             T.copy(total, out)
@@ -117,7 +117,8 @@ def test_a_store_is_not_left_running_at_a_release(device, order):
 @pytest.mark.parametrize("wgmma", [False, True])
 def test_threads_that_read_a_ring_themselves_fence_before_they_release_it(device, wgmma):
     source = check_gram(device, gram_kernel(), wgmma=wgmma).source
-    assert source.count("tg_fence_proxy_async();") == (1 if wgmma else 2)  # one is the streamed store's
+    fences = source.count("tg_fence_proxy_async();") - ("tma_store" in source)  # one is the streamed store's
+    assert fences == (0 if wgmma else 1)
 
 
 @pytest.mark.parametrize("fenced", [False, True])

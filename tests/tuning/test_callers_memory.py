@@ -86,7 +86,8 @@ class Borrowed:
         lambda x: triton.reinterpret(torch.from_numpy(x).view(torch.int32), tl.float32),
     ],
 )
-def test_any_way_to_name_an_address(hand_over):
+def test_any_way_to_name_an_address(hand_over, monkeypatch):
+    monkeypatch.setenv("TEGULA_TARGET", "cpu")  # a bare address would go to a GPU, if there is one
     x = np.zeros(8, np.float32)
     (kernel := tuned(bump))[(1,)](hand_over(x), 2)
     assert x.tolist() == [0, 0, 1, 1, 1, 1, 0, 0] and all_timed(kernel)

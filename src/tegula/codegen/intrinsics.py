@@ -102,12 +102,16 @@ _plain("cluster_sync", "barrier.cluster.arrive; barrier.cluster.wait;")
 _plain("cluster_arrive", "barrier.cluster.arrive;")
 _plain("cluster_wait", "barrier.cluster.wait;")
 _plain("cluster_rank", "mov.u32 $rank, %cluster_ctarank;", "=int rank")
-_plain("memory_fence", "fence.sc.@;")
 _plain("clock", "mov.u64 $cycles, %clock64;", "=i64 cycles")
 _plain("global_timer", "mov.u64 $nanoseconds, %globaltimer;", "=u64 nanoseconds")
 _plain("nanosleep", "nanosleep.u32 $nanoseconds;", "u32 nanoseconds")
 _plain("dp4a")
 _plain("byte_permute")
+
+
+@_rule
+def _memory_fence(call: ir.Call, reach: str, order: str = "sc") -> _Form:
+    return _Form(f"{order}_{reach}", f"fence.{order}.{reach};", constants=(reach,))
 
 
 @_rule
@@ -126,6 +130,10 @@ _plain("zero")
 @_rule
 def _move(call: ir.Call, size: int) -> _Form:
     to, source = (isinstance(place, ir.Address) and place.buffer.scope is ir.Scope.LOCAL for place in call.args)
+    if source and size >= 8 and _pointer(call).buffer.scope is ir.Scope.GLOBAL:
+        # Written in C, such a store is now and then cut into words, whatever is said of its alignment.
+        words = size // 4
+        return _Form(f"{size}_global", f"st.global.v{words}.u32 [$to], {{$from}};", f"global to, u32[{words}] from")
     return _Form(f"{size}" if to and source else f"{size}_in" if to else f"{size}_out")
 
 

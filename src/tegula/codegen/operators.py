@@ -9,9 +9,11 @@ from tegula.codegen.syntax import Code, c_type, call, choice, converted, infix, 
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_OWN_HALF_FUNCTIONS = {"add", "sub", "mul", "nextafter"}
+_OWN_HALF_FUNCTIONS = {"add", "sub", "mul", "fma", "min", "max", "abs", "neg", "nextafter"}
 _OWN_FLOAT_FUNCTIONS = {"min", "max", "isnan", "isinf", "isfinite", "signbit", "add_rn", "mul_rn"}
 _EXACT_IN_FLOAT32 = 1 << 24
+_WHOLE_NUMBERS = {ir.FLOAT16: 1024, ir.BFLOAT16: 128}
+"""The power of two from which on a type's last bit is worth one. A smaller integer fits its fraction."""
 
 
 def operation(node: ir.Apply, operands: Sequence[Code]) -> Code:
@@ -135,6 +137,8 @@ def _cast(value: ir.Expr, code: Code, target: ir.DType) -> Code:
         return infix(code, "!=", Code("0"))
     if target.is_integer:
         return call(f"tg_f{max(source.bits, 32)}_to_{tag(target)}", code) if source.is_float else _wrap(code, target)
+    if source.is_integer and target in _WHOLE_NUMBERS and value.range.within(0, _WHOLE_NUMBERS[target] - 1):
+        return call(f"tg_small_to_{tag(target)}", code)
     if source.is_integer and source.bits < 32 and target is not ir.FLOAT64:
         source, code = ir.FLOAT32, call("tg_short_to_f32", code)
     if not is_narrow_float(target):
@@ -146,7 +150,7 @@ def _cast(value: ir.Expr, code: Code, target: ir.DType) -> Code:
         code = call("tg_f64_to_odd_f32", code)
     elif not source.is_float:
         exact = value.range.within(-_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32) or target is ir.FLOAT16
-        code = converted("float", code) if exact else call(f"tg_{source.kind[0]}64_to_odd_f32", code)
+        code = converted("float", code) if exact else call(f"tg_{tag(source)}_to_odd_f32", code)
     return call(f"tg_f32_to_{tag(target)}", code)
 
 

@@ -6,9 +6,8 @@ import enum
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from tegula import ir
+from tegula.deferred import np
 from tegula.ir.floats import bits_of
 
 _FLOAT_TAGS = {

@@ -9,10 +9,11 @@ from functools import cache
 from math import gcd, prod
 
 from tegula import ir
-from tegula.cuda.vectors import VECTOR_BITS, in_memory, repeats, runs_along, widest_run
+from tegula.cuda.vectors import VECTOR_BITS, in_memory, runs_along, widest_run
 from tegula.layout import Digit, FragmentLayout
 from tegula.layout.fragment import copies
 from tegula.passes.context import Context
+from tegula.passes.tiles import repeats
 from tegula.targets import WARP
 
 _GLOBAL_WEIGHT = 4
@@ -27,6 +28,7 @@ class Wish:
     width: int
     bits: int
     is_global: bool
+    is_store: bool
 
 
 def wishes_of(loop: ir.Parallel, context: Context) -> list[Wish]:
@@ -44,7 +46,8 @@ def wishes_of(loop: ir.Parallel, context: Context) -> list[Wish]:
             assert isinstance(coarse, ir.Access)
             run = widest_run(coarse, ir.TRUE, var, loop.shape[axis] // count, context)
             width, buffer = count * (run.width if run else 1), access.buffer
-            found.append(Wish(axis, width, max(buffer.dtype.bits // count, 4), buffer.scope is ir.Scope.GLOBAL))
+            bits, is_global = max(buffer.dtype.bits // count, 4), buffer.scope is ir.Scope.GLOBAL
+            found.append(Wish(axis, width, bits, is_global, isinstance(access, ir.Address)))
     return found
 
 
@@ -59,7 +62,7 @@ def coalesced(
     for wish in wishes:
         votes[wish.axis] += _GLOBAL_WEIGHT if wish.is_global else 1
     favourites = [axis for axis, _ in votes.most_common(2)]
-    if len(favourites) == 2 and not any(wish.is_global for wish in wishes if wish.axis == favourites[1]):
+    if len(favourites) == 2 and not any(w.is_global or w.bits < 32 for w in wishes if w.axis == favourites[1]):
         del favourites[1]
     order = [*favourites, *(axis for axis in reversed(range(len(shape))) if axis not in favourites)]
     if not order:
@@ -88,6 +91,8 @@ def _width(wishes: Sequence[Wish], share: int) -> int:
     """The widest vector that any access can use, short of idling threads or striding the widest type too far."""
     deciding = [wish for wish in wishes if wish.is_global] or wishes
     width = min(max(wish.width for wish in deciding), 2 * VECTOR_BITS // max(wish.bits for wish in deciding))
+    # Two loads may share a sector through the cache, but two stores that each fill half of one are slow.
+    width = min([width, *(VECTOR_BITS // wish.bits for wish in wishes if wish.is_global and wish.is_store)])
     least = 2 if any(wish.bits == 4 and wish.width > 1 for wish in wishes) else 1
     return max(least, min(width, 1 << max(share, 1).bit_length() - 1))
 

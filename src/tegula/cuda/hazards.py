@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Literal
 
 from tegula import ir
-from tegula.cuda.groups import Divergence, Group, is_thread_level
+from tegula.cuda.groups import Divergence, Group, is_thread_level, walk_groups
 from tegula.cuda.same_thread import Signature, signature
 from tegula.cuda.vectors import in_memory
 from tegula.passes.context import Context
+from tegula.passes.tiles import steps
 
 _READ_ONLY_CALLS = frozenset({"ldmatrix", "wgmma_descriptor", "tma_store"})
 _TO_FROM_CALLS = frozenset({"move", "load_global", "store_global", "cp_async", "stmatrix"})
@@ -151,6 +152,11 @@ class Hazards:
     def divergence(self) -> Divergence:
         return Divergence(self.kernel)
 
+    @cached_property
+    def _is_straight(self) -> bool:
+        """Whether all threads run the same tile ops, and each only once."""
+        return not any(isinstance(stmt, ir.For | ir.While | ir.Threads) for stmt in steps(self.kernel.body))
+
     def between(self, a: Touch, b: Touch) -> bool:
         """As far as distinct tensors are distinct memory."""
         if _are_ordered(a, b):
@@ -172,6 +178,8 @@ class Hazards:
             return False
         if a.kind == b.kind == "read" or _are_ordered(a, b) or _users_concern(a, b) or _commute(a, b):
             return False
+        if a.kind == "read" and self._is_straight and not self.context.has_asked_about(first, second):
+            return True  # a barrier after loads waits for no data, and costs less than a guard costs each launch
         if self.context.assume_disjoint(first, second):
             return False
         if first.root.base is None or second.root.base is None or _geometry(first) != _geometry(second):
@@ -198,8 +206,15 @@ class Hazards:
             return None
         key = touch.indices, loop, touch.group
         if key not in self._signatures:
-            self._signatures[key] = signature(*key, self.kernel.thread, self.divergence.varies)
+            thread = self._own_numbers.get(touch.group, self.kernel.thread)
+            self._signatures[key] = signature(*key, thread, self.divergence.varies)
         return self._signatures[key]
+
+    @cached_property
+    def _own_numbers(self) -> dict[Group, ir.Var]:
+        """A role may know the thread's number by a name of its own, with a narrower range."""
+        lets = walk_groups(self.kernel.body, Group(0, self.kernel.threads))
+        return {group: let.var for let, group in lets if isinstance(let, ir.Let) and let.value is self.kernel.thread}
 
 
 def share_bytes(kernel: ir.Kernel, a: ir.Buffer, b: ir.Buffer) -> bool:

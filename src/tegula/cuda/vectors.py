@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tegula import ir
@@ -41,28 +40,24 @@ def runs_along(access: ir.Access, var: ir.Var, context: Context) -> bool:
                 return any(abs(factor) == 1 and follows(term) for term, factor in linear_form(index).terms.items())
             case ir.Apply("mul", (a, b)):
                 return (follows(a) and _is_one(b, context)) or (follows(b) and _is_one(a, context))
+            case ir.Load(buffer, (position,)) if buffer.promise == "contiguous":
+                return follows(position)
         return index is var
 
     pairs = zip(access.args, access.buffer.strides, strict=True)
     return any(var in index.vars and follows(index) and _is_one(stride, context) for index, stride in pairs)
 
 
+def _may_be_an_address(term: ir.Expr) -> bool:
+    """In bytes, or in elements."""
+    match term:
+        case ir.Apply("shr" | "cast", (inner, *_)):
+            return _may_be_an_address(inner)
+    return isinstance(term, ir.Var | ir.Load) and term.dtype.bits == 64
+
+
 def _is_one(factor: ir.Expr, context: Context) -> bool:
     return factor.vars.isdisjoint(context.unspecialized) and context.assume(ir.equal(factor, 1))
-
-
-def repeats(exprs: Sequence[ir.Expr], var: ir.Var, most: int) -> tuple[int, ir.Var, list[ir.Expr]] | None:
-    """If expressions stay the same for runs of trips, as the index of a packed element does: the longest such run
-    that divides `most`, a variable that counts the runs, and the expressions in terms of that."""
-    divides = (node for node in ir.nodes(*exprs) if isinstance(node, ir.Apply) and node.op == "floordiv")
-    count = most & -most if any(var in node.vars for node in divides) else 1
-    while count > 1:
-        runs, lane = ir.index_var(var.name, var.range.high // count + 1), ir.index_var("lane", count)
-        coarse = [simplify(ir.substitute(expr, {var: runs * count + lane})) for expr in exprs]
-        if not any(lane in expr.vars for expr in coarse):
-            return count, runs, coarse
-        count //= 2
-    return None
 
 
 def widest_run(access: ir.Access, guard: ir.Expr, var: ir.Var, most: int, context: Context) -> Run | None:
@@ -104,7 +99,12 @@ class _Lanes:
         buffer, context = access.buffer, self.context
         indices = [self.spread(index) for index in access.args]
         moving = [axis for axis, index in enumerate(indices) if self.slope(index) != 0]
-        if len(moving) != 1 or not self.is_aligned_run(indices[moving[0]]):
+        if len(moving) != 1 or self.slope(indices[moving[0]]) != 1:
+            return False
+        base = buffer.root.base
+        # An address from memory is nearly always that of an allocation, so it is worth a test at run time.
+        likely = base is not None and (isinstance(base, ir.Const) or not context.known_at_launch(base))
+        if not self._is_multiple(self.first(indices[moving[0]]), self.width, likely and isinstance(base, ir.Const)):
             return False
         if buffer.tiling is not None:
             return moving[0] == len(indices) - 1 and context.assume_multiple(buffer.offset, self.width)
@@ -115,9 +115,29 @@ class _Lanes:
         ]
         return (
             _is_one(buffer.strides[moving[0]], context)
-            and all(context.assume_multiple(start, self.width) for start in (*starts, buffer.offset))
-            and context.assume_aligned(buffer, self.width)
+            and all(context.assume_multiple(start, self.width) for start in starts)
+            and self._is_multiple(buffer.offset, self.width, isinstance(base, ir.Const))
+            and (
+                context.assume_aligned(buffer, self.width)
+                or (base is not None and likely and self._is_multiple(base, buffer.dtype.bytes_for(self.width), True))
+            )
         )
+
+    def _is_multiple(self, expr: ir.Expr, power: int, likely: bool = False) -> bool:
+        """If it is `likely`, or the user has promised it, then at least as a proviso."""
+        if self.context.assume_multiple(expr, power):
+            return True
+        promised = any(isinstance(node, ir.Load) and node.buffer.promise for node in ir.nodes(expr))
+        if not (likely or promised) or self.context.known_at_launch(expr):
+            return False
+        if likely and not promised and not self._is_multiple_but_for_addresses(expr, power):
+            return False
+        self._require(ir.equal(expr % power, 0))
+        return True
+
+    def _is_multiple_but_for_addresses(self, expr: ir.Expr, power: int) -> bool:
+        _, rest = linear_form(simplify(expr)).split(lambda term, factor: factor == 1 and _may_be_an_address(term))
+        return self.context.assume_multiple(rest.expr(), power)
 
     def is_constant(self, condition: ir.Expr) -> bool:
         """If it is not, that it holds in every lane becomes a proviso."""
@@ -134,7 +154,7 @@ class _Lanes:
 
     def is_aligned_run(self, expr: ir.Expr) -> bool:
         """Whether it counts up by one from a multiple of the width. Such a run cannot wrap."""
-        return self.slope(expr) == 1 and self.context.assume_multiple(self.first(expr), self.width)
+        return self.slope(expr) == 1 and self._is_multiple(self.first(expr), self.width)
 
     def slope(self, expr: ir.Expr) -> int | None:
         """What each lane adds to the value, if that is a constant."""
@@ -154,6 +174,10 @@ class _Lanes:
         if not any(slopes):
             return 0
         match expr:
+            case ir.Load(buffer) if buffer.promise == "contiguous" and slopes == [1]:
+                for lane in range(1, self.width):
+                    self._require(ir.equal(ir.substitute(expr, {self.lane: ir.Const(lane)}), self.first(expr) + lane))
+                return 1
             case ir.Apply("add"):
                 return sum(slopes)
             case ir.Apply("sub"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tegula import compiler, ir
 from tegula.compiler import Translation
 from tegula.cuda.schedule.feeds import schedules_itself
+from tegula.cuda.slow_ways import slow_ways
 from tegula.errors import ToolchainError
 from tegula.explain import listings, misses
 from tegula.explain.devices import Device, block_limits
@@ -152,6 +153,7 @@ def explain(launch: Launch, device: Device) -> list[Explanation]:
         source, loc = listings.excerpts(listings.places(translation.written)), translation.written.loc
         kernels.append(kernel := Explanation(translation, device, launch.witness, shown, source))
         found = [*misses.unpipelined_loops(translation), *misses.blocking_loads(translation)]
+        found += slow_ways(translation.planned, replace(translation.context, guards={})) if translation.gpu else ()
         if translation.gpu and schedules_itself(translation.written):
             found.append(Remark("it has waits or asynchronous work of its own, so it keeps its schedule", loc))
         if device.target.kind == "cuda" and _has_nvrtc():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from tegula.errors import NOWHERE, InternalError, Loc
 from tegula.ir.expr import ONE, ZERO, Address, Const, Expr, Load, Var, as_expr, cast
@@ -58,6 +58,10 @@ class Buffer:
     """Whether a schedule synchronizes this shared buffer itself, so that it needs no barriers placed."""
     linear: bool = False
     """Whether the user relies on a shared buffer's elements lying in row-major order."""
+    multiple: int = 1
+    """A power of two that divides every value of an integer buffer of the block's or the thread's own."""
+    promise: Literal["aligned", "contiguous"] | None = None
+    """What the user says of a fragment of indices. It is checked at run time, where an access can gain from it."""
     loc: Loc = field(default=NOWHERE, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -81,10 +85,14 @@ class Buffer:
         """The buffer that owns the memory. Dependences are tracked between roots."""
         return self.origin or self
 
+    @property
+    def parts(self) -> tuple[Expr, ...]:
+        """The expressions that say where its elements lie."""
+        return *self.shape, *self.strides, self.offset, *([] if self.root.base is None else [self.root.base])
+
     @cached_property
     def vars(self) -> frozenset[Var]:
-        parts = [*self.shape, *self.strides, self.offset, *([] if self.root.base is None else [self.root.base])]
-        return frozenset(var for part in parts for var in part.vars)
+        return frozenset(var for part in self.parts for var in part.vars)
 
     @cached_property
     def extents(self) -> tuple[int, ...]:

@@ -190,7 +190,8 @@ class Access(Expr):
                 raise InternalError(f"{len(args)} indices for {buffer.name}, which has rank {len(buffer.shape)}")
             node = object.__new__(cls)
             node.buffer, node.hints = buffer, hints
-            node._setup(buffer.name, buffer.dtype if cls is Load else ADDRESS, args)
+            known = ranges.multiples(buffer.dtype, buffer.multiple) if cls is Load and buffer.multiple > 1 else None
+            node._setup(buffer.name, buffer.dtype if cls is Load else ADDRESS, args, known)
             node.vars = _union(node.vars, buffer.vars)
             node.reads_memory |= cls is Load
             node = _intern(key, node)

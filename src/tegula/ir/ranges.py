@@ -24,13 +24,17 @@ def whole(dtype: DType) -> Range:
     return Range(*dtype.limits)
 
 
+def multiples(dtype: DType, power: int) -> Range:
+    """All of a type's multiples of a power of two."""
+    low, high = dtype.limits
+    return Range(low, high - high % power, power)
+
+
 def wrapped(exact: Range, dtype: DType) -> Range:
     """The range of a value after it wraps into a type. Only a power of two still divides it then."""
     if exact.within(*dtype.limits):
         return exact
-    power = min(exact.multiple & -exact.multiple, 1 << dtype.bits - 1) or 1
-    low, high = dtype.limits
-    return Range(low, high - high % power, power)
+    return multiples(dtype, min(exact.multiple & -exact.multiple, 1 << dtype.bits - 1) or 1)
 
 
 def truncdiv(a: int, b: int) -> int:

@@ -282,6 +282,9 @@ def _quotient(node: Expr, top: Expr, divisor: int) -> Expr:
         return simplify(whole.expr())
     if whole.terms and rest.is_exact and (rest.range.low >= 0 or form.range.low < 0):
         return simplify(whole.expr() + rest.expr() // divisor)
+    even, odd = form.split(lambda term, factor: term.range.multiple * factor % divisor == 0)
+    if even.terms and odd.terms and even.is_exact and odd.is_exact and odd.range.low >= 0:
+        return simplify(even.expr() // divisor + odd.expr() // divisor)
     if parts := _split_low(form, divisor):
         return simplify(parts[0].expr() // (divisor // parts[1]))
     match top:

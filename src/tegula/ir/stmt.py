@@ -102,6 +102,8 @@ class Extern(Stmt):
     name: str
     args: tuple[Expr, ...] = field(metadata=Role.UPDATES.tag, default=())
     result: Var | None = field(metadata=Role.BINDS.tag, default=None)
+    pure: bool = field(default=False, kw_only=True)
+    """Whether it is known to do nothing but compute, on its arguments and on what they point at."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,8 +252,8 @@ class Matmul(TileOp):
     b: Region = field(metadata=Role.READS.tag)
     c: Region = field(metadata=Role.UPDATES.tag)
     accumulate: Expr = TRUE
-    tf32: bool = False
-    """Whether float32 operands may lose all but 10 bits of their fraction."""
+    tf32: Literal[0, 1, 3] = 0
+    """How many tf32 products may stand for one of float32 operands. One keeps 10 bits of a fraction, and three 21."""
     split: Literal["any", "rows", "columns"] = "any"
     """A hint: how to share `c` among the warps."""
     asynchronous: bool = False

@@ -7,6 +7,7 @@ from functools import partial
 
 from tegula import ir
 from tegula.ir.verify import verify
+from tegula.passes.alignment import infer_alignment
 from tegula.passes.cleanup import clean
 from tegula.passes.coalesce import coalesce_copies
 from tegula.passes.context import Context
@@ -15,7 +16,9 @@ from tegula.passes.indices import check_indices
 from tegula.passes.limits import check_limits
 from tegula.passes.live_ranges import split_live_ranges
 from tegula.passes.overlaps import stage_overlapping_copies
+from tegula.passes.packing import compact_repeated_loads
 from tegula.passes.products import fold_additions, fold_zero_fills
+from tegula.passes.quotients import share_quotients
 from tegula.passes.regions import recover_regions
 from tegula.passes.sums import widen_sums
 
@@ -34,6 +37,9 @@ def optimize(kernel: ir.Kernel, context: Context, all_regions: bool = False) -> 
         split_live_ranges,
         fold_zero_fills,
         fold_additions,  # before fusion buries the additions
+        partial(infer_alignment, context=context),
+        partial(share_quotients, context=context),
+        compact_repeated_loads,
         partial(recover_regions, context=context, everywhere=all_regions),
         fuse_elementwise,
         coalesce_copies,  # after fusion, which needs fragments that are written once

@@ -78,7 +78,7 @@ class Arithmetic:
         """The value of an integer expression. If it might wrap, it is one atom."""
         polynomial = self.residue(expr)
         low, high = expr.dtype.limits
-        known = self._static_range(polynomial)
+        known = self.static_range(polynomial)
         if known.within(low, high) or self.within(polynomial, max(low, -_LARGEST - 1), min(high, _LARGEST)):
             return polynomial
         return Polynomial.of(expr)
@@ -122,7 +122,7 @@ class Arithmetic:
         if not self.within(coarse + fine, 0, top.dtype.limits[1]):
             return None
         unit = coarse.content
-        if self._static_range(fine).within(0, unit - 1) and self.context.assume(ir.equal(_wide(modulus) % unit, 0)):
+        if self.static_range(fine).within(0, unit - 1) and self.context.assume(ir.equal(_wide(modulus) % unit, 0)):
             return Polynomial.of(self.expr(coarse, top.dtype) % modulus) + fine
         with suppress(_NoSpan):
             if self.context.assume(self._span(coarse + fine).high < _wide(modulus)):
@@ -146,7 +146,7 @@ class Arithmetic:
 
     def within(self, polynomial: Polynomial, low: int, high: int = _LARGEST) -> bool:
         """Whether a polynomial stays between two numbers, both included."""
-        if (known := self._static_range(polynomial)).within(low, high):
+        if (known := self.static_range(polynomial)).within(low, high):
             return True
         try:
             span = self._span(polynomial)
@@ -163,7 +163,8 @@ class Arithmetic:
             return None
 
     @staticmethod
-    def _static_range(polynomial: Polynomial) -> ir.Range:
+    def static_range(polynomial: Polynomial) -> ir.Range:
+        """What the atoms' own ranges say."""
         low = high = 0
         for monomial, factor in polynomial.terms.items():
             ends = [factor]
@@ -221,13 +222,13 @@ class Arithmetic:
                 return Span(*(ir.apply(op, end, divisor) for end in self._span(self.value(left))))
             case ir.Apply("floordiv" | "truncdiv" | "floormod" | "truncmod" as op, (left, right)):
                 a, b = self._span(self.value(left)), self._span(self.value(right))
-                self._require(self.context.assume(b.low >= 1))
+                self._require(self.context.assume(b.low >= 0))  # a division by zero may give any value
                 if self.context.assume(a.low >= 0):
                     if op.endswith("mod"):
-                        return Span(_wide(0), ir.minimum(a.high, b.high - 1))
+                        return Span(_wide(0), ir.minimum(a.high, ir.maximum(b.high - 1, 0)))
                     return Span(_wide(0), a.high // ir.maximum(b.low, 1))
                 if op == "floormod":
-                    return Span(_wide(0), b.high - 1)
+                    return Span(_wide(0), ir.maximum(b.high - 1, 0))
         raise _NoSpan
 
 

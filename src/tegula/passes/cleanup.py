@@ -148,16 +148,23 @@ def drop_dead(body: ir.Block) -> ir.Block:
         for result in results or ():
             makers[result].append(stmt)
     live: set[ir.Stmt] = set()
+    wanted: set[ir.Var | ir.Buffer] = set()
     while pending:
         if (stmt := pending.pop()) not in live:
             live.add(stmt)
             pending += parents.get(stmt, ())
             own = ir.map_blocks(stmt, lambda _: ())
             used: list[ir.Var | ir.Buffer] = [*ir.free_vars([own]), *ir.effects(own).reads]
+            wanted.update(used)
             pending += [maker for thing in used for maker in makers.pop(thing, [])]
 
+    def trimmed(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Atomic) and stmt.op != "load" and stmt.result is not None and stmt.result not in wanted:
+            return replace(stmt, result=None)
+        return ir.map_blocks(stmt, keep)
+
     def keep(block: ir.Block) -> list[ir.Stmt]:
-        return [ir.map_blocks(stmt, keep) for stmt in block if stmt in live]
+        return [trimmed(stmt) for stmt in block if stmt in live]
 
     return tuple(keep(body))
 

@@ -51,7 +51,7 @@ def _move(stmt: ir.Stmt) -> tuple[ir.Buffer, ir.Buffer] | None:
         target, source = store.target.buffer, store.value.buffer
     else:
         return None
-    alike = (target.dtype, target.shape, target.layout) == (source.dtype, source.shape, source.layout)
+    alike = len({(side.dtype, side.shape, side.layout, side.multiple, side.promise) for side in (target, source)}) == 1
     return (target, source) if alike and target.scope is source.scope is ir.Scope.FRAGMENT else None
 
 

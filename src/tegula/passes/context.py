@@ -133,6 +133,11 @@ class Context:
         pair = sorted((first, second), key=lambda var: var.order)
         return self.launch_vars.issuperset(pair) and self._ask(Disjoint(*pair))
 
+    def has_asked_about(self, a: ir.Buffer, b: ir.Buffer) -> bool:
+        """Whether a guard says already if two global buffers share memory."""
+        pair = {a.root.base, b.root.base}
+        return any(isinstance(guard, Disjoint) and {guard.first, guard.second} == pair for guard in self.guards)
+
     def assume_apart(self, some: Iterable[ir.Buffer], others: Iterable[ir.Buffer]) -> bool:
         """Whether the global buffers in two collections may be taken to share no memory."""
         first, second = (

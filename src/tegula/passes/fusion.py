@@ -32,7 +32,7 @@ def fuse_elementwise(kernel: ir.Kernel) -> ir.Kernel:
     """
     tiles = movable_fragments(kernel)
     reads, writes = count_uses(kernel.body)
-    single = {tile for tile in tiles if reads[tile] == writes[tile] == 1 and tile.layout is None}
+    single = {tile for tile in tiles if reads[tile] == writes[tile] == 1 and tile.layout is None and not tile.promise}
 
     def fuse(block: ir.Block) -> list[ir.Stmt]:
         done: dict[int, ir.Stmt] = {}

@@ -9,13 +9,14 @@ from typing import Any
 from tegula import ir
 
 
-def substitute_everywhere(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> ir.Block:
-    """Replace variables in operands, and in the addresses and shapes of the buffers that mention them."""
+def substitute_everywhere(block: ir.Block, values: Mapping[Any, ir.Expr]) -> ir.Block:
+    """Replace variables or other nodes in operands, and in the addresses and shapes of the buffers that have them."""
     if not values:
         return block
+    mentioned = {var for node in values for var in node.vars}
     moved: dict[ir.Buffer, ir.Buffer] = {}
     for buffer in ir.buffers(block):
-        if not buffer.vars.isdisjoint(values):
+        if not buffer.vars.isdisjoint(mentioned) and _has_any(buffer, values):
             moved[buffer] = replace(
                 buffer,
                 shape=tuple(ir.substitute(extent, values) for extent in buffer.shape),
@@ -25,6 +26,10 @@ def substitute_everywhere(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> 
                 offset=ir.substitute(buffer.offset, values),
             )
     return ir.substitute_in(ir.replace_buffers(block, moved) if moved else block, values)
+
+
+def _has_any(buffer: ir.Buffer, nodes: Mapping[Any, ir.Expr]) -> bool:
+    return any(node in nodes for node in ir.nodes(*buffer.parts, *buffer.root.parts))
 
 
 def with_new_bindings(block: ir.Block) -> ir.Block:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 
 from tegula import ir
@@ -42,6 +42,20 @@ def sweeps_once(access: ir.Access, tile: ir.Parallel) -> bool:
         return False
     moving = {index: extent for index, extent in zip(access.args, access.buffer.extents, strict=True) if extent > 1}
     return moving == coords
+
+
+def repeats(exprs: Sequence[ir.Expr], var: ir.Var, most: int) -> tuple[int, ir.Var, list[ir.Expr]] | None:
+    """If expressions stay the same for runs of trips, as the index of a packed element does: the longest such run
+    that divides `most`, a variable that counts the runs, and the expressions in terms of that."""
+    divides = (node for node in ir.nodes(*exprs) if isinstance(node, ir.Apply) and node.op == "floordiv")
+    count = most & -most if any(var in node.vars for node in divides) else 1
+    while count > 1:
+        runs, lane = ir.index_var(var.name, var.range.high // count + 1), ir.index_var("lane", count)
+        coarse = [simplify(ir.substitute(expr, {var: runs * count + lane})) for expr in exprs]
+        if not any(lane in expr.vars for expr in coarse):
+            return count, runs, coarse
+        count //= 2
+    return None
 
 
 def only_store(stmt: ir.Stmt) -> ir.Store | None:

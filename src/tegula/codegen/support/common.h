@@ -121,6 +121,12 @@ TG_FN float tg_f64_to_odd_f32(double a) {
   return tg_f32_of_bits(tg_bits_of_f32(below) | (below != a));
 }
 
+//: tg_${T}_to_odd_f32
+//| T offset = i32 0x1000000u | u32 0u
+TG_FN float tg_${T}_to_odd_f32(${T} a) {
+  return (float)((a + ${offset}) >> 24 > (${offset} >> 24) ? (a | ((a & 255) + 255)) & ~255 : a);
+}
+
 //: tg_u64_to_odd_f32
 TG_FN float tg_u64_to_odd_f32(u64 a) {
   return tg_f64_to_odd_f32((double)(a >> 53 ? (a | ((a & 2047) + 2047)) & ~2047ull : a));

@@ -14,11 +14,22 @@ TG_FN f${N} tg_f${N}_of_bits(u${N} bits) { return __${integer}_as_${name}((i${N}
 
 //: tg_trunc${op}_${T}
 //| op ptx = div div | mod rem
-//| T type r = i32 s32 r | u32 u32 r | i64 s64 l | u64 u64 l
+//| T type = i32 s32 | u32 u32
 // The instruction gives some value for a zero divisor, where C++ would let the compiler assume anything.
 TG_FN ${T} tg_trunc${op}_${T}(${T} a, ${T} b) {
   ${T} result;
-  asm("${ptx}.${type} %0, %1, %2;" : "=${r}"(result) : "${r}"(a), "${r}"(b));
+  asm("${ptx}.${type} %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+//: tg_trunc${op}_${T}
+//| op ptx = div div | mod rem
+//| T type = i64 s64 | u64 u64
+// For 64 bits it is a long subroutine, which the usual operands do not need.
+TG_FN ${T} tg_trunc${op}_${T}(${T} a, ${T} b) {
+  if (!((u64)(a | b) >> 32)) return tg_trunc${op}_u32((u32)a, (u32)b);
+  ${T} result;
+  asm("${ptx}.${type} %0, %1, %2;" : "=l"(result) : "l"(a), "l"(b));
   return result;
 }
 
@@ -93,6 +104,15 @@ TG_FN bf16 tg_f32_to_bf16(float a) {
   return (bf16)pair;
 }
 
+//: tg_small_to_${T}
+//| T power = f16 0x6400 | bf16 0x4300
+// The integer goes into the fraction of a power of two, which is then taken away. That needs no conversion.
+TG_FN ${T} tg_small_to_${T}(u32 a) {
+  u32 biased;
+  asm("or.b32 %0, %1, ${power};" : "=r"(biased) : "r"(a));
+  return tg_sub_${T}((${T})biased, ${power});
+}
+
 //: tg_short_to_f32
 // So is the one for 32-bit integers, which the compiler would pass over for a narrow operand.
 TG_FN float tg_short_to_f32(int a) {
@@ -103,9 +123,36 @@ TG_FN float tg_short_to_f32(int a) {
 
 //: tg_${op}_f16
 //| op = add | sub | mul
+// With no rounding mode named, ptxas may fuse a multiplication and an addition, as it does for float32.
 TG_FN f16 tg_${op}_f16(f16 a, f16 b) {
   f16 result;
-  asm("${op}.rn.f16 %0, %1, %2;" : "=h"(result) : "h"(a), "h"(b));
+  asm("${op}.f16 %0, %1, %2;" : "=h"(result) : "h"(a), "h"(b));
+  return result;
+}
+
+//: tg_${op}_${T}
+//| op = min | max
+//| T = f16 | bf16
+TG_FN ${T} tg_${op}_${T}(${T} a, ${T} b) {
+  ${T} result;
+  asm("${op}.${T} %0, %1, %2;" : "=h"(result) : "h"(a), "h"(b));
+  return result;
+}
+
+//: tg_${op}_${T}
+//| op = abs | neg
+//| T = f16 | bf16
+TG_FN ${T} tg_${op}_${T}(${T} a) {
+  ${T} result;
+  asm("${op}.${T} %0, %1;" : "=h"(result) : "h"(a));
+  return result;
+}
+
+//: tg_fma_${T}
+//| T = f16 | bf16
+TG_FN ${T} tg_fma_${T}(${T} a, ${T} b, ${T} c) {
+  ${T} result;
+  asm("fma.rn.${T} %0, %1, %2, %3;" : "=h"(result) : "h"(a), "h"(b), "h"(c));
   return result;
 }
 
@@ -115,7 +162,7 @@ TG_FN f16 tg_${op}_f16(f16 a, f16 b) {
 TG_FN bf16 tg_${op}_bf16(bf16 a, bf16 b) {
   bf16 result;
 #if __CUDA_ARCH__ >= 900
-  asm("${op}.rn.bf16 %0, %1, %2;" : "=h"(result) : "h"(a), "h"(b));
+  asm("${op}.bf16 %0, %1, %2;" : "=h"(result) : "h"(a), "h"(b));
 #else
   asm("fma.rn.bf16 %0, %1, %2, %3;" : "=h"(result) : "h"(${x}), "h"((bf16)${y}), "h"((bf16)${z}));
 #endif

@@ -148,6 +148,26 @@ TG_FN u${N} tg_${F}_to_u${N}(${F} a) {
 TG_FN float tg_short_to_f32(int a) { return (float)a; }
 
 //: tg_${op}_${T}
+//| op = min | max
+//| T = f16 | bf16
+TG_FN ${T} tg_${op}_${T}(${T} a, ${T} b) { return tg_f32_to_${T}(tg_${op}_f32(tg_${T}_to_f32(a), tg_${T}_to_f32(b))); }
+
+//: tg_${op}_${T}
+//| op change = abs &0x7fff | neg ^0x8000
+//| T = f16 | bf16
+TG_FN ${T} tg_${op}_${T}(${T} a) { return a ${change}; }
+
+//: tg_small_to_${T}
+//| T = f16 | bf16
+TG_FN ${T} tg_small_to_${T}(u32 a) { return tg_f32_to_${T}((float)a); }
+
+//: tg_fma_${T}
+//| T = f16 | bf16
+TG_FN ${T} tg_fma_${T}(${T} a, ${T} b, ${T} c) {
+  return tg_f32_to_${T}(tg_f64_to_odd_f32((double)tg_${T}_to_f32(a) * tg_${T}_to_f32(b) + tg_${T}_to_f32(c)));
+}
+
+//: tg_${op}_${T}
 //| op symbol = add + | sub +- | mul *
 //| T = f16 | bf16
 TG_FN ${T} tg_${op}_${T}(${T} a, ${T} b) { return tg_f32_to_${T}(tg_${T}_to_f32(a) ${symbol} tg_${T}_to_f32(b)); }

@@ -161,12 +161,29 @@ TG_FN void tg_reduce_add_${T}_x2(${T}* to, const ${T}* from) {
 #endif
 }
 
-//: tg_reduce_add_${T}_x${count}
+//: tg_reduce_add_${T}_x4
 //| T = f16 | bf16
-//| count half = 4 2 | 8 4
-TG_FN void tg_reduce_add_${T}_x${count}(${T}* to, const ${T}* from) {
-  tg_reduce_add_${T}_x${half}(to, from);
-  tg_reduce_add_${T}_x${half}(to + ${half}, from + ${half});
+TG_FN void tg_reduce_add_${T}_x4(${T}* to, const ${T}* from) {
+#if __CUDA_ARCH__ >= 900
+  const u32* pairs = (const u32*)from;
+  asm volatile("red.global.add.noftz.v2.${T}x2 [%0], {%1, %2};" :: "l"(to), "r"(pairs[0]), "r"(pairs[1]) : "memory");
+#else
+  tg_reduce_add_${T}_x2(to, from);
+  tg_reduce_add_${T}_x2(to + 2, from + 2);
+#endif
+}
+
+//: tg_reduce_add_${T}_x8
+//| T = f16 | bf16
+TG_FN void tg_reduce_add_${T}_x8(${T}* to, const ${T}* from) {
+#if __CUDA_ARCH__ >= 900
+  const u32* pairs = (const u32*)from;
+  asm volatile("red.global.add.noftz.v4.${T}x2 [%0], {%1, %2, %3, %4};"
+               :: "l"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+#else
+  tg_reduce_add_${T}_x4(to, from);
+  tg_reduce_add_${T}_x4(to + 4, from + 4);
+#endif
 }
 
 //: tg_to_tf32
@@ -198,5 +215,8 @@ TG_FN void tg_fence_${what}() {
 //: tg_describe_matrix
 // The fields: the address in bits 0-13, the leading offset in 16-29, the stride in 32-45 and the swizzle in 62-63.
 TG_FN u64 tg_describe_matrix(const void* start, u64 fields) {
-  return fields | (tg_shared_address(start) & 0x3ffff) >> 4;
+  u32 low = (u32)fields | (tg_shared_address(start) & 0x3ffff) >> 4;
+  // Made anew for each product. Or else the compiler keeps each instruction's descriptor in two registers throughout.
+  asm volatile("" : "+r"(low));
+  return fields >> 32 << 32 | low;
 }

@@ -9,13 +9,18 @@ from __future__ import annotations
 from tegula import ir
 from tegula.cuda.inference.apply import apply_layouts
 from tegula.cuda.inference.homes import settle_homes
-from tegula.cuda.inference.sites import find_sites, fragment_work_as_loops
+from tegula.cuda.inference.sites import find_makers, find_sites, fragment_work_as_loops
 from tegula.cuda.inference.solve import solve
+from tegula.cuda.inference.widening import widen_loops
 from tegula.passes.context import Context
 
 
-def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Lay out every fragment, and every parallel loop that touches one, so that all accesses are to own registers."""
-    kernel = settle_homes(fragment_work_as_loops(kernel), context)
+def infer_layouts(kernel: ir.Kernel, context: Context, room: int) -> ir.Kernel:
+    """Lay out every fragment, and every parallel loop that touches one, so that all accesses are to own registers.
+
+    A fragment of more than `room` bytes passes through shared memory in pieces.
+    """
+    kernel = settle_homes(widen_loops(fragment_work_as_loops(kernel)), context)
     sites = find_sites(kernel)
-    return apply_layouts(kernel, sites, solve(list(sites.values()), context), context)
+    makers = find_makers(kernel, sites.values())
+    return apply_layouts(kernel, sites, solve(list(sites.values()), makers, context), makers, room, context)

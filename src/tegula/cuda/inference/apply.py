@@ -4,34 +4,32 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tegula import ir
-from tegula.cuda.copies import copy_as_parallel
 from tegula.cuda.frame import fragment
 from tegula.cuda.groups import Group
 from tegula.cuda.hazards import touches
+from tegula.cuda.inference.conversion import converted, laid_copy, shared_twin
 from tegula.cuda.inference.sites import Serial, Site, map_sites
 from tegula.cuda.ownership import Use, holder, image, overwrites, preimage, serves, serves_by_shuffle
 from tegula.errors import CompileError, Loc
 from tegula.ir.simplify import simplify
-from tegula.layout import FragmentLayout, SharedLayout
+from tegula.layout import FragmentLayout
 from tegula.passes.context import Context
 from tegula.targets import WARP
-
-_SWIZZLE = 128
 
 
 def apply_layouts(
     kernel: ir.Kernel,
     sites: dict[tuple[ir.Stmt, Group], Site],
     layouts: dict[ir.Buffer, FragmentLayout],
+    makers: dict[ir.Buffer, Site],
+    room: int,
     context: Context,
 ) -> ir.Kernel:
     """Afterwards every access to a fragment is served by the layouts of the fragment and of the loop around."""
-    plan = _Plan(layouts, kernel.thread, context)
-    products = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul))
-    plan.find_makers(list(sites.values()), ir.effects(*products).writes)
+    plan = _Plan(layouts, makers, room, kernel.thread, context)
     results = {key: plan.serve(site) for key, site in sites.items()}
 
     def rule(stmt: ir.Stmt, group: Group, _: Serial) -> list[ir.Stmt]:
@@ -43,16 +41,15 @@ def apply_layouts(
     return replace(kernel, body=ir.replace_buffers(body, laid))
 
 
-def _copy(source: ir.Buffer, target: ir.Buffer, layout: FragmentLayout, loc: Loc) -> ir.Parallel:
-    return replace(copy_as_parallel(ir.Copy(source.region, target.region, loc=loc)), layout=layout)
+def _reading(others: dict[Use, ir.Buffer], stmt: ir.Stmt) -> ir.Stmt:
+    """The statement with some of its readings of a fragment made from other fragments."""
+    moves = {(use.fragment, use.indices): other for use, other in others.items()}
 
+    def rule(node: ir.Expr) -> ir.Expr:
+        other = isinstance(node, ir.Load) and moves.get((node.buffer, tuple(map(simplify, node.args))))
+        return node.moved(other, node.args) if other and isinstance(node, ir.Load) else node
 
-def _shared_twin(buffer: ir.Buffer, loc: Loc) -> ir.Buffer:
-    """Swizzled where it can be, since one side usually goes along its columns."""
-    twin = ir.allocate(f"{buffer.name}_exchange", buffer.dtype, buffer.extents, ir.Scope.SHARED, loc)
-    tiling, shape = SharedLayout(_SWIZZLE, buffer.dtype.bits), buffer.extents
-    fits = len(shape) >= 2 and shape[-2] % 8 == 0 and shape[-1] % tiling.panel_width == 0
-    return replace(twin, tiling=tiling) if fits else twin
+    return ir.map_exprs((stmt,), lambda expr: ir.rewrite(expr, rule))[0]
 
 
 def _runs_once_only(loop: ir.Parallel, group: Group) -> bool:
@@ -65,26 +62,20 @@ def _runs_once_only(loop: ir.Parallel, group: Group) -> bool:
     return bool(may_alias or polls or written & seen)
 
 
+@dataclass
 class _Plan:
-    def __init__(self, layouts: dict[ir.Buffer, FragmentLayout], thread: ir.Var, context: Context) -> None:
-        self.layouts, self.thread, self.context = layouts, thread, context
-        self.makers: dict[ir.Buffer, Site] = {}
-        """For a fragment that one loop computes without other fragments or effects, that loop."""
+    layouts: dict[ir.Buffer, FragmentLayout]
+    makers: dict[ir.Buffer, Site]
+    room: int
+    thread: ir.Var
+    context: Context
+
+    def __post_init__(self) -> None:
         self.repeats: dict[Site, list[ir.Stmt]] = defaultdict(list)
+        self.remade: dict[tuple[ir.Buffer, FragmentLayout], ir.Buffer] = {}
         self.unrolled: set[ir.Var] = set()
         self.snapshots: set[ir.Stmt] = set()
         """The copies to shared memory that are only read."""
-
-    def find_makers(self, sites: list[Site], written_elsewhere: frozenset[ir.Buffer]) -> None:
-        writers: dict[ir.Buffer, list[Site]] = defaultdict(list)
-        for site in sites:
-            for buffer in ir.effects(site.stmt).writes - written_elsewhere:
-                writers[buffer].append(site)
-        for buffer, (site, *others) in writers.items():
-            alone = not others and len(site.uses) == 1 and ir.effects(site.stmt).writes == {buffer}
-            body = ir.walk(site.stmt.body) if isinstance(site.stmt, ir.Parallel) else [site.stmt]
-            if alone and not site.is_thread_level and all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in body):
-                self.makers[buffer] = site
 
     def serve(self, site: Site) -> list[ir.Stmt]:
         stmt, layout = site.stmt, site.layout
@@ -105,27 +96,47 @@ class _Plan:
         self.unrolled.update(var for use in site.uses if use.fragment not in unserved for var, _ in use.serial)
 
         before: list[ir.Stmt] = []
+        reads: list[ir.Stmt] = []  # after all of `before`, so that they share one barrier
         after: list[ir.Stmt] = []
         stand_ins: dict[ir.Buffer, ir.Buffer] = {}
         for buffer, uses in unserved.items():
-            if again := self._recomputed(buffer, site):
-                stand_ins[buffer] = again
+            own = self._own_layouts(uses, site)
+            if own and (again := self._recomputed(own, site)):
+                stmt = _reading(again, stmt)
                 continue
             if isinstance(stmt, ir.Parallel) and self._can_shuffle(buffer, uses, site):
                 *fetches, stmt = self._shuffled(uses, stmt, site)
                 before += fetches
                 continue
-            stand_ins[buffer] = twin = _shared_twin(buffer, stmt.loc)
+            if buffer.nbytes > self.room and not once and (wanted := self._layout_for(uses, site)):
+                held, other = self.layouts[buffer], fragment(buffer.name, buffer.dtype, wanted)
+                if not (isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer)):
+                    before += converted(buffer, held, other, wanted, self.room, stmt.loc)
+                if buffer in ir.effects(stmt).writes:
+                    after += converted(other, wanted, buffer, held, self.room, stmt.loc)
+                    stand_ins[buffer] = other
+                else:
+                    stmt = _reading(dict.fromkeys(uses, other), stmt)
+                self._remark(buffer, stmt.loc)
+                continue
+            twin = shared_twin(buffer, stmt.loc)
             if not (isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer)):
-                before.append(_copy(buffer, twin, self.layouts[buffer], stmt.loc))
+                before.append(laid_copy(buffer, twin, self.layouts[buffer], stmt.loc))
             if buffer in ir.effects(stmt).writes:
-                after.append(_copy(twin, buffer, self.layouts[buffer], stmt.loc))
+                after.append(laid_copy(twin, buffer, self.layouts[buffer], stmt.loc))
             else:
                 self.snapshots.add(before[-1])
+            if own and all(use.free_axes and use.axes is not None for use in uses):
+                # Read in place, a row's value would be loaded again under each element's mask.
+                parts = {use: fragment(buffer.name, buffer.dtype, held) for use, held in own.items()}
+                reads += [laid_copy(twin, part, own[use], stmt.loc) for use, part in parts.items()]
+                stmt = _reading(parts, stmt)
+            else:
+                stand_ins[buffer] = twin
             if not (once and all(use.writes for use in uses)):
                 self._remark(buffer, stmt.loc)
         stmt = replace(stmt, layout=layout) if isinstance(stmt, ir.Parallel) else stmt
-        return [*before, *(ir.replace_buffers((stmt,), stand_ins) if stand_ins else (stmt,)), *after]
+        return [*before, *reads, *(ir.replace_buffers((stmt,), stand_ins) if stand_ins else (stmt,)), *after]
 
     def finish_loop(self, loop: ir.Stmt) -> ir.Block:
         """Unroll a serial loop that picks registers, and take the snapshots of what it does not change before it."""
@@ -162,24 +173,51 @@ class _Plan:
         text = f"{buffer.name} passes through shared memory: other threads hold the elements that this line needs"
         self.context.remark(text, loc, missed=True)
 
-    def _recomputed(self, buffer: ir.Buffer, site: Site) -> ir.Buffer | None:
-        """A second fragment of the same values, laid out for the site, if making it again is cheap."""
-        maker = self.makers.get(buffer)
-        if maker is None or maker is site or site.layout is None or maker.group != site.group:
+    def _layout_for(self, unserved: list[Use], site: Site) -> FragmentLayout | None:
+        """One for a second fragment that serves these uses and, if the site writes it, all others."""
+        buffer = unserved[0].fragment
+        if site.layout is None or site.is_thread_level:
             return None
         uses = [use for use in site.uses if use.fragment is buffer]
-        if (ir.effects(maker.stmt).reads and not uses[0].free_axes) or not (held := image(site.layout, uses[0])):
+        uses = uses if any(use.writes for use in uses) else unserved
+        wanted = image(site.layout, uses[0])
+        if not wanted or not all(serves(site.layout, wanted, use) for use in uses):
             return None
-        loop = preimage(held, maker.uses[0])
-        if not loop or not serves(loop, held, maker.uses[0]) or not all(serves(site.layout, held, u) for u in uses):
+        self.unrolled.update(var for use in uses for var, _ in use.serial)
+        return wanted
+
+    def _own_layouts(self, uses: list[Use], site: Site) -> dict[Use, FragmentLayout] | None:
+        """For each reading of a fragment, the layout of a second one that would serve it in few registers."""
+        if site.layout is None or site.is_thread_level or uses[0].fragment in ir.effects(site.stmt).writes:
             return None
-        if held.register_count > 2 * site.layout.register_count:
+        if any(index.reads_memory for use in uses for index in use.indices):
+            return None
+        found: dict[Use, FragmentLayout] = {}
+        for use in uses:
+            held = next((held for held in found.values() if serves(site.layout, held, use)), image(site.layout, use))
+            if not held or not serves(site.layout, held, use) or held.register_count > 2 * site.layout.register_count:
+                return None
+            found[use] = held
+        return found
+
+    def _recomputed(self, layouts: dict[Use, FragmentLayout], site: Site) -> dict[Use, ir.Buffer] | None:
+        """More fragments of the same values, in these layouts, if making them again is cheap."""
+        buffer = next(iter(layouts)).fragment
+        maker = self.makers.get(buffer)
+        if maker is None or maker is site or maker.group != site.group:
+            return None
+        if ir.effects(maker.stmt).reads and not all(use.free_axes for use in layouts):
+            return None
+        loops = {held: preimage(held, maker.uses[0]) for held in layouts.values()}
+        if not all(loop and serves(loop, held, maker.uses[0]) for held, loop in loops.items()):
             return None
         assert isinstance(maker.stmt, ir.Parallel)
-        again = fragment(buffer.name, buffer.dtype, held)
-        self.repeats[maker] += ir.replace_buffers((replace(maker.stmt, layout=loop),), {buffer: again})
-        self.unrolled.update(var for use in (*uses, *maker.uses) for var, _ in use.serial)
-        return again
+        for held, loop in loops.items():
+            if (buffer, held) not in self.remade:
+                again = self.remade[buffer, held] = fragment(buffer.name, buffer.dtype, held)
+                self.repeats[maker] += ir.replace_buffers((replace(maker.stmt, layout=loop),), {buffer: again})
+        self.unrolled.update(var for use in (*layouts, *maker.uses) for var, _ in use.serial)
+        return {use: self.remade[buffer, held] for use, held in layouts.items()}
 
     def _with_operands_in(self, layout: FragmentLayout, stmt: ir.Reduce | ir.Scan) -> list[ir.Stmt]:
         def stand_in(buffer: ir.Buffer, wanted: FragmentLayout) -> ir.Buffer:
@@ -206,10 +244,9 @@ class _Plan:
             if source is target:
                 continue
             held, wanted = self.layouts[source], self.layouts[target]
-            direct = _copy(source, target, wanted, loc)
+            direct = laid_copy(source, target, wanted, loc)
             if serves(wanted, held, Use(source, direct.vars, False, direct.vars, direct.shape)):
                 yield direct
             else:
-                twin = _shared_twin(source, loc)
                 self._remark(source, loc)
-                yield from (_copy(source, twin, held, loc), _copy(twin, target, wanted, loc))
+                yield from converted(source, held, target, wanted, self.room, loc)

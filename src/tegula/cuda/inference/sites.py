@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
@@ -138,6 +139,22 @@ def find_sites(kernel: ir.Kernel) -> dict[tuple[ir.Stmt, Group], Site]:
 
     map_sites(kernel, rule)
     return found
+
+
+def find_makers(kernel: ir.Kernel, sites: Iterable[Site]) -> dict[ir.Buffer, Site]:
+    """For each fragment that one loop computes without other fragments or effects, that loop. It can run again."""
+    results = ir.effects(*(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul))).writes
+    writers: dict[ir.Buffer, list[Site]] = defaultdict(list)
+    for site in sites:
+        for buffer in ir.effects(site.stmt).writes - results:
+            writers[buffer].append(site)
+    makers = {}
+    for buffer, (site, *others) in writers.items():
+        alone = not others and len(site.uses) == 1 and ir.effects(site.stmt).writes == {buffer}
+        body = ir.walk(site.stmt.body) if isinstance(site.stmt, ir.Parallel) else [site.stmt]
+        if alone and not site.is_thread_level and all(isinstance(stmt, ir.Let | ir.Store | ir.If) for stmt in body):
+            makers[buffer] = site
+    return makers
 
 
 def fitted(layout: FragmentLayout | None, group: Group) -> FragmentLayout | None:

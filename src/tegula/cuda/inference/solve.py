@@ -6,21 +6,25 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 from tegula import ir
 from tegula.cuda.coalescing import Wish, coalesced, wishes_of
 from tegula.cuda.inference.sites import Site, fitted
 from tegula.cuda.ownership import TINY, Use, image, preimage, replicated, serves, serves_by_shuffle
-from tegula.layout import FragmentLayout
+from tegula.layout import Digit, FragmentLayout
 from tegula.passes.context import Context
 
 _SPARE_REGISTERS = 128
 """Copies of a fragment may take up so many registers, where that saves a trip through shared memory."""
+_LONG, _FEW = 4, 32
+"""The elements for each thread from which on a row is long, and the most rows that are few."""
+_MANY_LOADS, _MANY_COPIES = 16, 4
 
 
-def solve(sites: list[Site], context: Context) -> dict[ir.Buffer, FragmentLayout]:
+def solve(sites: list[Site], makers: dict[ir.Buffer, Site], context: Context) -> dict[ir.Buffer, FragmentLayout]:
     """Set the layout of each site, and give that of each fragment that the sites use."""
-    solver = _Solver(sites, context)
+    solver = _Solver(sites, makers, context)
     solver.run()
     return solver.layouts
 
@@ -31,8 +35,8 @@ def _is_whole(use: Use, site: Site) -> bool:
 
 
 class _Solver:
-    def __init__(self, sites: list[Site], context: Context) -> None:
-        self.context = context
+    def __init__(self, sites: list[Site], makers: dict[ir.Buffer, Site], context: Context) -> None:
+        self.makers, self.context = makers, context
         self.sites = sorted(sites, key=lambda site: (site.is_thread_level, -site.size))
         self.layouts: dict[ir.Buffer, FragmentLayout] = {}
         self.users: dict[ir.Buffer, list[tuple[int, Use]]] = defaultdict(list)
@@ -78,8 +82,20 @@ class _Solver:
             if use.fragment not in self.layouts and (guess := image(layout, use)):
                 share = -(-use.fragment.size // site.group.count)
                 affordable = guess.register_count <= max(_SPARE_REGISTERS, 2 * share) or use.axes is not None
-                if affordable and serves(layout, guess, use):
+                if self.is_gathered_again(use, guess):
+                    del self.makers[use.fragment]
+                    self.lay(use.fragment, coalesced(use.fragment.extents, site.group.count))
+                elif affordable and serves(layout, guess, use):
                     self.lay(use.fragment, guess)
+
+    def is_gathered_again(self, use: Use, layout: FragmentLayout) -> bool:
+        """Whether many threads would each load the same elements one by one. Shared memory spreads them for less."""
+        maker = self.makers.get(use.fragment)
+        if maker is None or use.writes or layout.register_count < _MANY_LOADS or layout.copy_count < _MANY_COPIES:
+            return False
+        assert isinstance(maker.stmt, ir.Parallel)
+        loads = any(buffer.scope is ir.Scope.GLOBAL for buffer in ir.effects(maker.stmt).reads)
+        return loads and all(wish.width == 1 for wish in wishes_of(maker.stmt, self.context))
 
     def choose(self, site: Site) -> FragmentLayout:
         laid = [use for use in site.uses if use.fragment in self.layouts]
@@ -96,7 +112,10 @@ class _Solver:
         anchored = list(dict.fromkeys(self.guesses(site, [use for use in laid if _is_whole(use, site)])))
         if anchored:
             return anchored[0] if len(anchored) == 1 else min(anchored, key=cost)
-        default = coalesced(site.shape, site.group.count, *self.wishes_around(site))
+        default = self.coalesced(site)
+        if isinstance(site.stmt, ir.Parallel) and any(wish.is_global for wish in wishes_of(site.stmt, self.context)):
+            # Rows or columns that are cheaply made again, such as indices, must not cost a tile its wide accesses.
+            laid = [use for use in laid if use.writes or not use.free_axes or use.fragment not in self.makers]
         if not cost(default):
             return default
         guesses = self.guesses(site, [use for use in laid if self.layouts[use.fragment].copy_count > 1 or use.serial])
@@ -110,26 +129,68 @@ class _Solver:
             if (guess := preimage(held, use)) and serves(guess, held, use):
                 yield guess
 
-    def wishes_around(self, seed: Site) -> tuple[list[Wish], set[int]]:
-        """The wishes of all that will inherit the seed's layout, and the axes that they combine, in its terms."""
+    def coalesced(self, seed: Site) -> FragmentLayout:
+        """The layout that suits all that will inherit it, with no threads along the axes that serial loops index."""
+        wishes, combined, serial = self.wishes_around(seed)
+        if not wishes and not serial:
+            wishes, serial = self.wishes_of_a_long_operand(seed)
+        shape = tuple(1 if axis in serial else extent for axis, extent in enumerate(seed.shape))
+        if not serial or prod(shape) < seed.group.count or any(wish.axis in serial for wish in wishes):
+            return coalesced(seed.shape, seed.group.count, wishes, combined)
+        part = coalesced(shape, seed.group.count, wishes, combined)
+        rounds = (Digit(seed.shape[axis], axis, 1) for axis in sorted(serial, reverse=True))
+        return FragmentLayout(seed.shape, part.threads, (*part.registers, *rounds))
+
+    def wishes_of_a_long_operand(self, seed: Site) -> tuple[list[Wish], set[int]]:
+        """If a long row is spread over a few others, each thread takes a piece of it, and computes only that."""
+        for site, axes in self.heirs(seed).items():
+            for use in site.uses if site.size == seed.size else ():
+                long = use.fragment.size >= _LONG * seed.group.count and seed.size <= _FEW * use.fragment.size
+                if long and use.axes and use.free_axes and use.fragment not in self.layouts:
+                    back = {held: axes[own] for own, held in use.axes.items() if own in axes}
+                    sources = (self.sites[rank] for rank, other in self.users[use.fragment] if other.writes)
+                    if source := next((each for each in sources if each.shape == use.fragment.extents), None):
+                        wishes = self.wishes_around(source)[0]
+                        spread = {axes[axis] for axis in use.free_axes if axis in axes}
+                        return [replace(wish, axis=back[wish.axis]) for wish in wishes if wish.axis in back], spread
+        return [], set()
+
+    def wishes_around(self, seed: Site) -> tuple[list[Wish], set[int], set[int]]:
+        """Of all that will inherit the seed's layout, in its terms: their wishes, the axes that they combine, and
+        those along which other loops take one slice at a time."""
         wishes: list[Wish] = []
         combined: set[int] = set()
-        axes_of = {seed: {axis: axis for axis in range(len(seed.shape))}}
-        pending, seen = [seed], set[ir.Buffer]()
-        for site in pending:
-            axes = axes_of[site]
+        serial: set[int] = set()
+        seen: set[ir.Buffer] = set()
+        for site, axes in self.heirs(seed).items():
             if isinstance(site.stmt, ir.Parallel):
                 wishes += [replace(w, axis=axes[w.axis]) for w in wishes_of(site.stmt, self.context) if w.axis in axes]
             elif isinstance(site.stmt, ir.Reduce | ir.Scan) and site.stmt.axis in axes:
                 combined.add(axes[site.stmt.axis])
-            for use in site.uses:
-                if use.axes is None or use.free_axes or use.fragment in seen:
-                    continue
+            for neighbour, other, seed_axes in self.neighbours(site, axes, seen):
+                if other.axes is None and not neighbour.is_thread_level:
+                    sliced = (held for held, index in other.known.items() if index.vars.isdisjoint(other.vars))
+                    serial.update(seed_axes[held] for held in sliced if held in seed_axes)
+        return wishes, combined, serial
+
+    def heirs(self, seed: Site) -> dict[Site, dict[int, int]]:
+        """The sites that will inherit the seed's layout, each with the seed's axis for each of its own."""
+        axes_of = {seed: {axis: axis for axis in range(len(seed.shape))}}
+        pending, seen = [seed], set[ir.Buffer]()
+        for site in pending:
+            for neighbour, other, seed_axes in self.neighbours(site, axes_of[site], seen):
+                if neighbour not in axes_of and other.axes is not None:
+                    axes_of[neighbour] = {own: seed_axes[h] for own, h in other.axes.items() if h in seed_axes}
+                    pending.append(neighbour)
+        return axes_of
+
+    def neighbours(
+        self, site: Site, axes: dict[int, int], seen: set[ir.Buffer]
+    ) -> Iterator[tuple[Site, Use, dict[int, int]]]:
+        """The other uses of the fragments that a site sweeps, with the seed's axis for each of the fragment's."""
+        for use in site.uses:
+            if use.axes is not None and not use.free_axes and use.fragment not in seen:
                 seen.add(use.fragment)
                 seed_axes = {held: axes[own] for own, held in use.axes.items() if own in axes}
-                for rank, other in self.users[use.fragment]:
-                    neighbour = self.sites[rank]
-                    if neighbour not in axes_of and other.axes is not None and not other.free_axes:
-                        axes_of[neighbour] = {own: seed_axes[h] for own, h in other.axes.items() if h in seed_axes}
-                        pending.append(neighbour)
-        return wishes, combined
+                others = self.users[use.fragment]
+                yield from ((self.sites[rank], other, seed_axes) for rank, other in others if not other.free_axes)

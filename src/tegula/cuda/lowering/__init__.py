@@ -9,6 +9,7 @@ from tegula import ir
 from tegula.cuda.calls import check_lent_fragments
 from tegula.cuda.frame import Frame
 from tegula.cuda.groups import Divergence, Group, side_by_side
+from tegula.cuda.lowering.comparisons import against_constants
 from tegula.cuda.lowering.loops import lower_parallel, lower_vectorized
 from tegula.cuda.lowering.places import flatten_buffers
 from tegula.cuda.lowering.rolling import roll_oversized
@@ -31,7 +32,7 @@ def to_threads(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     lowering = _Lowering(kernel, warp)
     lowering.block(frame, kernel.body, Facts.of(kernel))
     body = roll_oversized(flatten_buffers(b.finish(), frame, lowering.thread_numbers), context)
-    lowered = clean(guard_bounds(replace(kernel, body=body)))
+    lowered = against_constants(clean(guard_bounds(replace(kernel, body=body))))
     if warp in ir.free_vars(lowered.body):
         # A shuffle tells the C compiler that all lanes agree, so that it may use the warp's uniform registers.
         uniform = ir.Call("shuffle", (ir.Const(-1, ir.UINT32), thread // WARP, ir.ZERO, ir.Const(WARP)), ("idx",), warp)

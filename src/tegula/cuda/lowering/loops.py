@@ -7,6 +7,7 @@ from math import prod
 
 from tegula import ir
 from tegula.cuda.frame import Frame
+from tegula.cuda.lowering.atomics import with_shared_fences
 from tegula.cuda.lowering.nest import Nest
 from tegula.cuda.lowering.steps import Cutter, is_pair_conversion
 from tegula.cuda.lowering.stores import on_first_copy, without_shared_bytes
@@ -25,8 +26,12 @@ _MOST_UNROLLED_CHUNKS = 4
 
 def lower_parallel(frame: Frame, loop: ir.Parallel, facts: Facts) -> None:
     """Each thread does the trips that the layout gives it."""
+    before, loop, after = with_shared_fences(loop, frame.context)
+    frame.b.emit(*before)
     if (layout := loop.layout) is None or layout.thread_count != frame.group.count:
         raise InternalError(f"{loop.loc}: a parallel loop has no layout over its {frame.group.count} threads")
+    if _copy_words(frame, loop):
+        return
     padded = tuple(ir.index_var(var.name, extent) for var, extent in zip(loop.vars, layout.padded_shape, strict=True))
     body = substitute_everywhere(loop.body, dict(zip(loop.vars, padded, strict=True)))
     origin = dict(zip(padded, replace(layout, registers=()).element(frame.thread, ir.ZERO), strict=True))
@@ -38,10 +43,28 @@ def lower_parallel(frame: Frame, loop: ir.Parallel, facts: Facts) -> None:
         condition, body = condition & own.condition, own.then
     with frame.b.when(condition):
         _lower(nest, body, facts, first_copy if keeps_values else ir.TRUE, loop.asynchronous)
+    frame.b.emit(*after)
 
 
 def _holds_for_all_trips(branch: ir.If, coords: tuple[ir.Var, ...]) -> bool:
     return not branch.otherwise and not branch.condition.reads_memory and branch.condition.vars.isdisjoint(coords)
+
+
+def _copy_words(frame: Frame, loop: ir.Parallel) -> bool:
+    """Copy a fragment of narrow elements whole. Around a loop, the C compiler would give each element a register."""
+    match loop.body:
+        case (ir.Store(ir.Address(target, indices), ir.Load(source, others)),) if indices == others == loop.vars:
+            if target.layout != loop.layout or source.layout != loop.layout or target.dtype.bits not in (8, 16):
+                return False
+            to, registers = frame.registers(target), frame.registers(source)
+            if to.nbytes % 4:
+                return False
+            frame.b.call("pin", registers.at(0), params=(to.nbytes // 4,))
+            with frame.b.unrolled("word", to.nbytes // 4) as word:
+                place = word * (32 // to.dtype.bits)
+                frame.b.call("move", to.at(place), registers.at(place), params=(4,))
+            return True
+    return False
 
 
 def lower_vectorized(frame: Frame, loop: ir.For, facts: Facts) -> bool:

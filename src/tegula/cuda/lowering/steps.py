@@ -2,10 +2,14 @@
 
 The trips are independent, so they may all do one step before any does the next. Loads come first, into registers, so
 that they are in flight together; and each access to memory can be as wide as its own addresses allow.
+
+No step reads a register that a guard has left unset, even for a result that is dropped: ptxas 13.0 has been seen to
+miscompile that.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import copysign
 
@@ -14,13 +18,17 @@ from tegula.cuda.frame import layout_of
 from tegula.cuda.lowering.nest import Nest
 from tegula.cuda.lowering.stores import on_first_copy, without_shared_bytes
 from tegula.cuda.lowering.wide import Kind, Matrices, Step, Wide, matrices_for
-from tegula.cuda.vectors import Run, in_memory, repeats, run_of, runs_along, widest_run
+from tegula.cuda.vectors import Run, in_memory, run_of, runs_along, widest_run
 from tegula.ir.simplify import simplify
 from tegula.passes.bounds import in_bounds
 from tegula.passes.facts import Facts
+from tegula.passes.tiles import repeats
 
 _PAIRED = (ir.FLOAT16, ir.BFLOAT16, ir.FLOAT8_E4M3FN, ir.FLOAT8_E5M2)
 _LEAST_ASYNC_BITS = 32
+_ADDED_TOGETHER = {ir.FLOAT32: 4, ir.FLOAT16: 8, ir.BFLOAT16: 8}
+_ADDED_TOGETHER_BEFORE_HOPPER = {ir.FLOAT16: 2}
+"""How many elements one atomic instruction adds. Integers and float64 have no vector forms."""
 
 
 def is_pair_conversion(value: ir.Expr) -> bool:
@@ -81,7 +89,12 @@ class Cutter:
         self.steps.append(Step(self.nest, guard, body))
 
     def _other(self, stmt: ir.Stmt, guard: ir.Expr) -> None:
+        match stmt:
+            case ir.Atomic("add", ir.Address(to)) if to.scope is ir.Scope.GLOBAL and to.dtype in _ADDED_TOGETHER:
+                why = "their old values are used" if stmt.result is not None else "no aligned neighbours are known"
+                self.context.remark(f"these atomics go one element at a time: {why}", stmt.loc, missed=True)
         kept = {var: self.nest.temporary(var.name, var.dtype) for var in ir.bound_by(stmt)}
+        self._clear(kept.values(), guard)
         self._values |= {var: place.load for var, place in kept.items()}
         stores = (ir.Store(place, var, loc=stmt.loc) for var, place in kept.items())
         self._scalar((*on_first_copy((stmt,), self.first_copy), *stores), guard)
@@ -101,8 +114,16 @@ class Cutter:
     def _computed(self, temporary: ir.Address, value: ir.Expr, guard: ir.Expr) -> ir.Load:
         """Arithmetic on registers is harmless where the guard fails, and is faster without branches."""
         loads = (node for node in ir.nodes(value, skip=lambda n: not n.reads_memory) if isinstance(node, ir.Load))
-        self._assign(temporary, value, guard if any(load.buffer.scope is ir.Scope.LOCAL for load in loads) else ir.TRUE)
+        guard = guard if any(load.buffer.scope is ir.Scope.LOCAL for load in loads) else ir.TRUE
+        self._clear([temporary], guard)
+        self._assign(temporary, value, guard)
         return temporary.load
+
+    def _clear(self, temporaries: Iterable[ir.Address], guard: ir.Expr) -> None:
+        """Give a value to the registers that a guard may leave unset."""
+        loc = self.nest.frame.b.loc
+        for place in temporaries if guard is not ir.TRUE else ():
+            self._scalar((ir.Store(place, ir.Const(0, place.buffer.dtype), loc=loc),), ir.TRUE)
 
     def _assign(self, target: ir.Address, value: ir.Expr, guard: ir.Expr) -> None:
         """Set a register."""
@@ -199,7 +220,8 @@ class Cutter:
         wide, nest = self._widened("load", load, wanted, nest)
         place = nest.temporary(f"{load.buffer.name}_part", load.dtype)
         body = (ir.Store(place, load, loc=nest.frame.b.loc),)
-        step = Step(nest, wanted, body, wide, fill[0] if fill else None, stands_alone=True)
+        otherwise = fill[0] if fill else None if wanted is ir.TRUE else ir.Const(0, load.dtype)
+        step = Step(nest, wanted, body, wide, otherwise, stands_alone=True)
         position = len(self.steps)
         while position and self._may_pass(step, self.steps[position - 1]):
             position -= 1
@@ -276,8 +298,8 @@ class Cutter:
 
     def _add_vectors(self, stmt: ir.Atomic, guard: ir.Expr) -> bool:
         buffer = stmt.target.buffer
-        most = 2 if buffer.dtype in (ir.FLOAT16, ir.BFLOAT16) else 4 * (buffer.dtype is ir.FLOAT32)
-        if buffer.scope is not ir.Scope.GLOBAL or stmt.reach != "gpu" or not most or not self.nest.frame.gpu.tma:
+        most = (_ADDED_TOGETHER if self.nest.frame.gpu.tma else _ADDED_TOGETHER_BEFORE_HOPPER).get(buffer.dtype)
+        if buffer.scope is not ir.Scope.GLOBAL or stmt.reach == "sys" or not most:
             return False
         guard &= self._held(self._with_loads_fetched(stmt.mask, guard), "holds", guard)
         target = self._address(stmt.target, guard)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import gcd
 
 from tegula import ir
@@ -38,8 +39,7 @@ def choose_instructions(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Ker
     body = chooser.block(kernel.body, Group(0, kernel.threads))
     _check_lent_layouts(body)
     body = ir.replace_buffers(body, {f: replace(f, layout=layout) for f, layout in chooser.layouts.items()})
-    if any(isinstance(stmt, ir.Matmul) for stmt in ir.walk(body)):
-        body = swizzle_buffers(body, chooser.panel_units)
+    body = swizzle_buffers(body, chooser.panel_units)
     return replace(kernel, body=_settle_asynchrony(body) if chooser.lost_asynchrony else body)
 
 
@@ -84,6 +84,15 @@ class _Chooser:
     """For each of wgmma's shared operands, a number of elements that its panels' width must divide."""
     lost_asynchrony: bool = False
 
+    @cached_property
+    def results(self) -> set[ir.Buffer]:
+        """The products' results, and the fragments that are computed from them."""
+        found = {stmt.c.buffer for stmt in ir.walk(self.body) if isinstance(stmt, ir.Matmul)}
+        for effects in (ir.effects(stmt) for stmt in ir.walk(self.body) if isinstance(stmt, ir.Parallel | ir.Copy)):
+            if not found.isdisjoint(effects.reads):
+                found.update(buffer for buffer in effects.writes if buffer.scope is ir.Scope.FRAGMENT)
+        return found
+
     def block(self, block: ir.Block, group: Group) -> ir.Block:
         return transform_groups(block, group, self.statement)
 
@@ -102,12 +111,12 @@ class _Chooser:
         if operand.kind == "float" and operand.bits == 8 and not self.gpu.fp8_mma:
             return self.block(_widened(product), group)
         if obstacle := _tensor_core_obstacle(product, group):
-            if operand is not ir.FLOAT32 or product.tf32:
-                self.context.remark(f"this product does not use the tensor cores: {obstacle}", product.loc, missed=True)
+            by_choice = operand is ir.FLOAT32 and not product.tf32
+            self.context.remark(f"this product does not use the tensor cores: {obstacle}", product.loc, not by_choice)
             along = fma.contiguous_axis(c, self.body, self.context)
-            self.layouts.setdefault(c, c.layout or fma.blocked_layout(c.extents, threads, along))
+            layout = self.layouts.setdefault(c, c.layout or fma.blocked_layout(c.extents, threads, along))
             *copies, product = _in_shared(product)
-            return *copies, *fma.as_loops(product)
+            return *copies, *fma.as_loops(product, layout)
 
         grids = shapes.warp_grids(c.extents, threads)
         if settled := self.layouts.get(c, c.layout):
@@ -122,7 +131,7 @@ class _Chooser:
         return self.with_operand_layout(product, threads)
 
     def instruction(self, product: ir.Matmul, grids: list[Warps], group: Group) -> ir.Matmul:
-        if self.gpu.wgmma and self.context.options.wgmma:
+        if self.gpu.wgmma and self.context.options.wgmma and product.tf32 != 3:  # that splits operands in registers
             whole_groups = group.first % WARPGROUP == 0 and group.count % WARPGROUP == 0
             fitting = [w for w in grids if whole_groups and w[0] % 4 == 0 and w[0] * w[1] * WARP == group.count]
             obstacle = "each warpgroup of 128 threads needs a multiple of 64 rows"
@@ -170,7 +179,8 @@ class _Chooser:
         a = product.a.buffer
         if a.scope is not ir.Scope.FRAGMENT:
             return (product,)
-        wanted = shapes.operand_layout(a.extents, a.dtype, product.warps, threads)
+        pairs = product.unit == "mma" and a.dtype is ir.FLOAT32 and a in self.results
+        wanted = shapes.operand_layout(a.extents, a.dtype, product.warps, threads, pairs)
         if self.layouts.setdefault(a, a.layout or wanted) == wanted:
             return (product,)
         own = ir.allocate(f"{a.name}_operand", a.dtype, a.extents, ir.Scope.FRAGMENT, product.loc)

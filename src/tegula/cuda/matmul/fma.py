@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from math import gcd
+
 from tegula import ir
 from tegula.cuda.coalescing import wishes_of
 from tegula.cuda.copies import copy_as_parallel
+from tegula.cuda.frame import fragment
 from tegula.layout import Digit, FragmentLayout
 from tegula.passes.context import Context
+
+_STEPS = 4
+_MOST_RESULTS = 128
+"""For each thread. Beside more, there are no registers to spare for operands."""
 
 
 def contiguous_axis(result: ir.Buffer, body: ir.Block, context: Context) -> int:
@@ -41,12 +48,24 @@ def blocked_layout(shape: tuple[int, ...], threads: int, along: int = 1) -> Frag
     return FragmentLayout(shape, lanes, registers)
 
 
-def as_loops(product: ir.Matmul) -> ir.Block:
-    """One outer product for each step along K. A and B are in shared memory."""
-    b, c = ir.Builder(product.loc), product.c
+def as_loops(product: ir.Matmul, layout: FragmentLayout) -> ir.Block:
+    """One outer product for each step along K. A and B are in shared memory, and are read a few steps at a time."""
+    b, c, depth = ir.Builder(product.loc), product.c, product.a.shape[1]
+    steps = gcd(depth, _STEPS) if layout.register_count <= _MOST_RESULTS else 1
+
+    def part(operand: ir.Region, axis: int, first: ir.Expr) -> ir.Buffer:
+        """Each thread's own rows of an (M or N, K) operand, for those steps."""
+        own = layout.reduced(1 - axis)
+        own = FragmentLayout((*own.shape, steps), own.threads, (Digit(steps, 1, 1), *own.registers))
+        held = fragment(operand.buffer.name, c.buffer.dtype, own)
+        with b.parallel(held.extents) as (row, k):
+            b.store(held.at(row, k), operand.at(row, first + k).load)
+        return held
+
     with b.when(~product.accumulate):
         b.fill(c, 0)
-    with b.for_("k", product.a.shape[1]) as k, b.parallel(c.shape) as (i, j):
-        left, right = (ir.cast(place.load, c.buffer.dtype) for place in (product.a.at(i, k), product.b.at(k, j)))
-        b.store(c.at(i, j), c.at(i, j).load + left * right)
+    with b.for_("k", depth, step=steps) as first:
+        left, right = part(product.a, 0, first), part(product.b.transposed(), 1, first)
+        with b.parallel(c.shape) as (i, j):
+            b.store(c.at(i, j), sum((left[i, k] * right[j, k] for k in range(steps)), c.at(i, j).load))
     return b.finish()

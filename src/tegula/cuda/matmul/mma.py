@@ -10,6 +10,8 @@ from tegula.cuda.matmul.tiling import runs_along_rows, starts_at_multiple
 from tegula.targets import WARP
 
 Offsets = tuple[ir.Expr, ir.Expr]
+_TERMS = [(2, 1), (1, 2), (0, 0)]
+"""Which of `_in_parts` of A and of B are multiplied for tf32x3, the small terms first."""
 
 
 def lower_mma(frame: Frame, product: ir.Matmul) -> None:
@@ -25,27 +27,47 @@ def lower_mma(frame: Frame, product: ir.Matmul) -> None:
 
     with b.when(~product.accumulate), b.unrolled("r", total.size) as r:
         b.store(total.at(r), 0)
+    kind, pairs = (f"m{ROWS}n{COLUMNS}k{depth}", *shapes.type_names(product)), shapes.takes_pairs(product)
     with b.unrolled("k", steps) as k:
-        if a.buffer.scope is ir.Scope.SHARED:
-            left = b.allocate(f"{a.buffer.name}_piece", a.buffer.dtype, (tiles_m * half,))
-            with b.unrolled("m", tiles_m) as m:
-                _load_matrices(
-                    frame, a, left.at(m * half), (first_row + m * (ROWS * down), k * depth), 4, down_first=True
-                )
+        left = b.allocate(f"{a.buffer.name}_piece", a.buffer.dtype, (tiles_m * half,))
+        with b.unrolled("m", tiles_m) as m:
+            if a.buffer.scope is ir.Scope.SHARED:
+                corner = first_row + m * (ROWS * down), k * depth
+                _load_matrices(frame, a, left.at(m * half), corner, 4, down_first=True)
+            elif pairs:
+                with b.unrolled("r", half) as r:
+                    place = (m * steps + k) * half + r % 2 * 2 + r // 2
+                    b.store(left.at(m * half + r), frame.registers(a.buffer)[place])
+        lefts = _in_parts(frame, left) if product.tf32 == 3 else [left]
         right = b.allocate(f"{product.b.buffer.name}_piece", product.b.buffer.dtype, (together * half // 2,))
         with b.unrolled("n", tiles_n // together) as n:
             corner = first_column + n * (together * COLUMNS), k * depth
-            _load_matrices(frame, product.b.transposed(), right.at(0), corner, 2 * together, down_first=False)
-            with b.unrolled("m", tiles_m) as m, b.unrolled("side", together) as side:
-                in_shared = a.buffer.scope is ir.Scope.SHARED
-                held = left.at(m * half) if in_shared else frame.registers(a.buffer).at((m * steps + k) * half)
-                sums = total.at((m * tiles_n + n * together + side) * 4)
-                kind = (f"m{ROWS}n{COLUMNS}k{depth}", *shapes.type_names(product))
-                b.call("mma", sums, held, right.at(side * (half // 2)), params=kind)
+            _load_matrices(frame, product.b.transposed(), right.at(0), corner, 2 * together, False, pairs)
+            rights = _in_parts(frame, right) if product.tf32 == 3 else [right]
+            for own, other in _TERMS if product.tf32 == 3 else [(0, 0)]:
+                with b.unrolled("m", tiles_m) as m, b.unrolled("side", together) as side:
+                    held = lefts[own].at(m * half)
+                    if a.buffer.scope is ir.Scope.FRAGMENT and not pairs:
+                        held = frame.registers(a.buffer).at((m * steps + k) * half)
+                    sums = total.at((m * tiles_n + n * together + side) * 4)
+                    b.call("mma", sums, held, rights[other].at(side * (half // 2)), params=kind)
+
+
+def _in_parts(frame: Frame, values: ir.Buffer) -> list[ir.Buffer]:
+    """Each float32 as its nearest tf32; that again; and the rest. The last two are zero where it is not finite."""
+    b = frame.b
+    parts = [b.allocate(f"{values.name}_{name}", ir.FLOAT32, values.extents) for name in ("high", "finite", "low")]
+    with b.unrolled("r", values.size) as r:
+        high = b.call_for(ir.FLOAT32, "to_tf32", values[r])
+        finite = ir.apply("isfinite", high)
+        b.store(parts[0].at(r), ir.select(finite, high, values[r]))
+        b.store(parts[1].at(r), ir.select(finite, high, 0.0))
+        b.store(parts[2].at(r), ir.select(finite, values[r] - high, 0.0))
+    return parts
 
 
 def _load_matrices(
-    frame: Frame, operand: ir.Region, to: ir.Address, corner: Offsets, count: int, down_first: bool
+    frame: Frame, operand: ir.Region, to: ir.Address, corner: Offsets, count: int, down_first: bool, pairs: bool = False
 ) -> None:
     """Load `count` matrices of an (M or N, K) operand, which lie two by two from `corner`, into registers."""
     b, lane, buffer = frame.b, frame.thread % WARP, operand.buffer
@@ -60,6 +82,11 @@ def _load_matrices(
             else buffer.at(*indices)
         )
 
+    if pairs:
+        with b.unrolled("matrix", count) as matrix:
+            value = place(matrix // 2 * 2, lane // 4, lane % 4 * 2 + matrix % 2).load
+            b.store(to.buffer.at(to.args[0] + matrix), value)
+        return
     aligned = buffer.extents[-1] % per_row == buffer.offset.range.multiple % per_row == 0
     k_major = runs_along_rows(operand)
     if aligned and starts_at_multiple(operand, -1, per_row) and (k_major or buffer.dtype.bits == 16):

@@ -12,13 +12,16 @@ from dataclasses import replace
 
 from tegula import ir
 from tegula.cuda.matmul.tiling import is_matrix, runs_along_rows
+from tegula.cuda.vectors import runs_along
+from tegula.passes.context import Context
 
+_DEEPEST_SEARCH = 4
 _WORTH_PREFETCHING = 1024
 """Bytes. A smaller tile is not worth a ring and its barriers."""
 
 
-def place_operands(kernel: ir.Kernel) -> ir.Kernel:
-    return replace(kernel, body=ir.transform(_mirror_fragments(kernel.body), _adapt))
+def place_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    return replace(kernel, body=ir.transform(_mirror_fragments(kernel.body, context), _adapt))
 
 
 def is_plain_fragment(region: ir.Region) -> bool:
@@ -55,21 +58,13 @@ def _loads_whole(stmt: ir.Stmt, fragment: ir.Buffer) -> bool:
     return isinstance(value, ir.Load) and value.buffer.scope is ir.Scope.GLOBAL
 
 
-def _steps_by_one(index: ir.Expr, var: ir.Var) -> bool:
-    """Whether an index seems to move by one element with a variable. It only steers a choice of layout."""
-    match index:
-        case ir.Apply("add" | "cast", parts) | ir.Apply("sub" | "floormod" | "truncmod", (*parts, _)):
-            return any(_steps_by_one(part, var) for part in parts if var in part.vars)
-    return index is var
-
-
-def _arrives_transposed(load: ir.Stmt) -> bool:
+def _arrives_transposed(load: ir.Stmt, context: Context) -> bool:
     """Whether memory is contiguous along the first dimension of the tile that a statement loads."""
     if isinstance(load, ir.Copy):
         return not runs_along_rows(load.source if runs_along_rows(load.target) else load.source.transposed())
     assert isinstance(load, ir.Parallel)
     reads = [a for stmt in load.body for a in ir.accesses(stmt) if a.buffer.scope is ir.Scope.GLOBAL and a.args]
-    first, second = (any(_steps_by_one(read.args[-1], var) for read in reads) for var in load.vars)
+    first, second = (any(runs_along(read, var, context) for read in reads) for var in load.vars)
     return first and not second
 
 
@@ -86,7 +81,7 @@ def _through(region: ir.Region, twin: ir.Region) -> ir.Region:
     return ir.Region(twin.at(*region.corner.args), region.shape, tuple(twin.axes[axis] for axis in region.axes))
 
 
-def _mirror_fragments(body: ir.Block) -> ir.Block:
+def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
     """Keep a shared copy of write-once fragments that products read, made where the fragment is written.
 
     Whatever else reads the fragment still does, so the fragment itself lives on only if something needs it.
@@ -100,6 +95,17 @@ def _mirror_fragments(body: ir.Block) -> ir.Block:
             products.append((stmt, loops))
     pipelines = {loop for _, loops in products for loop in loops if isinstance(loop, ir.For) and loop.stages}
 
+    def comes_transposed(fragment: ir.Buffer, depth: int = _DEEPEST_SEARCH) -> bool:
+        """Whether it is computed, element by element, from a tile that lies by columns in global memory."""
+        if len(writers.get(fragment, ())) != 1 or not depth:
+            return False
+        ((writer, _),) = writers[fragment]
+        if _loads_whole(writer, fragment):
+            return _arrives_transposed(writer, context)
+        store = _only_store(writer, fragment)
+        like = (a.buffer for a in (ir.accesses(store) if store else ()) if store and a.args == store.target.args)
+        return any(comes_transposed(source, depth - 1) for source in like if source is not fragment)
+
     twins: dict[ir.Buffer, ir.Region] = {}
     rewritten: dict[ir.Stmt, list[ir.Stmt]] = {}
     for fragment, ((writer, loops), *others) in writers.items():
@@ -110,7 +116,8 @@ def _mirror_fragments(body: ir.Block) -> ir.Block:
         if _loads_whole(writer, fragment):
             streams = loops and loops[-1] in pipelines and fragment.nbytes >= _WORTH_PREFETCHING
             if as_a or as_b or streams:
-                twin = twins[fragment] = _shared_twin(fragment, fragment.extents, _arrives_transposed(writer))
+                transposed = _arrives_transposed(writer, context)
+                twin = twins[fragment] = _shared_twin(fragment, fragment.extents, transposed)
                 rewritten[writer] = [_load_into(writer, twin), ir.Copy(twin, fragment.region, loc=writer.loc)]
             continue
         # An A that outlives a loop would hold its registers throughout. Copied from shared memory, it is meant to.
@@ -118,7 +125,8 @@ def _mirror_fragments(body: ir.Block) -> ir.Block:
         if as_b or any((len(around) > len(loops) and not by_choice) or not is_plain_fragment(a) for a, around in as_a):
             # Only 16-bit operands can be transposed on their way to the tensor cores; the others want K innermost.
             k_first = runs_along_rows(as_b[0]) if as_b else not runs_along_rows(as_a[0][0])
-            twin = twins[fragment] = _shared_twin(fragment, fragment.extents, k_first and fragment.dtype.bits != 16)
+            transposed = k_first if fragment.dtype.bits != 16 else comes_transposed(fragment)
+            twin = twins[fragment] = _shared_twin(fragment, fragment.extents, transposed)
             rewritten[writer] = [writer, ir.Copy(fragment.region, twin, loc=writer.loc)]
 
     def redirect(stmt: ir.Stmt) -> ir.Stmt | list[ir.Stmt]:

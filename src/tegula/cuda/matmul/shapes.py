@@ -57,9 +57,20 @@ def accumulator_layout(shape: tuple[int, ...], warps: tuple[int, int], threads: 
     return _warp_rows(shape, 2, warps, threads, split=True)
 
 
-def operand_layout(shape: tuple[int, ...], dtype: ir.DType, warps: tuple[int, int], threads: int) -> FragmentLayout:
-    """The layout of an A in registers. For 16-bit types it is the accumulator's, so products chain at no cost."""
-    return _warp_rows(shape, 32 // dtype.bits, warps, threads, split=False)
+def operand_layout(
+    shape: tuple[int, ...], dtype: ir.DType, warps: tuple[int, int], threads: int, pairs: bool = False
+) -> FragmentLayout:
+    """The layout of an A in registers. In pairs, as 16-bit types are, it is the accumulator's, so products chain."""
+    return _warp_rows(shape, 2 if pairs else 32 // dtype.bits, warps, threads, split=False)
+
+
+def takes_pairs(product: ir.Matmul) -> bool:
+    """Whether a lane gives steps 2t and 2t + 1 along K, as it holds a result, in place of tf32's t and t + 4.
+
+    The order of a sum's terms is free, so long as B is read in the same order. Only `mma.sync` leaves that to us.
+    """
+    a = product.a.buffer
+    return a.dtype is ir.FLOAT32 and a.layout is not None and a.layout.run_along(1) == 2
 
 
 def warp_grids(shape: tuple[int, ...], threads: int) -> list[tuple[int, int]]:

@@ -9,6 +9,8 @@ from tegula.ir.simplify import simplify
 from tegula.layout import SharedLayout
 
 SWIZZLES = (128, 64, 32)
+_WITHIN_A_CHUNK = ("cp_async", "move", "ldmatrix", "stmatrix")
+"""These take an element's address for at most 16 aligned bytes, which a swizzle keeps together."""
 
 
 def fixed_buffers(body: ir.Block) -> set[ir.Buffer]:
@@ -19,7 +21,10 @@ def fixed_buffers(body: ir.Block) -> set[ir.Buffer]:
             fixed |= {buffer, buffer.root}
     for stmt in ir.walk(body):
         if isinstance(stmt, ir.Let | ir.Extern | ir.Asm | ir.Call):
-            fixed |= {access.buffer for access in ir.accesses(stmt) if isinstance(access, ir.Address)}
+            operands = ir.expressions(stmt)
+            if isinstance(stmt, ir.Call) and stmt.name in _WITHIN_A_CHUNK:
+                operands = [part for x in operands for part in (x.args if isinstance(x, ir.Address) else (x,))]
+            fixed |= {node.buffer for node in ir.nodes(*operands) if isinstance(node, ir.Address)}
     return fixed
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from tegula import ir
 from tegula.cuda.schedule.order import Order, holds, is_pipelined, jumps_out
@@ -74,14 +75,24 @@ def find_feeds(kernel: ir.Kernel, context: Context) -> list[Feed]:
             feeds.append(_as_feed(stmt, kernel, order, context))
         except Unsuited as reason:
             context.remark(f"this load does not use TMA: {reason}", stmt.loc, missed=True)
-            left_over += sum(buffer.nbytes for buffer in loaded) if any(loop in around for loop in loops) else 0
+            left_over += _bytes_read(stmt, loaded) if any(loop in around for loop in loops) else 0
     streamed = sum(feed.copy.target.buffer.nbytes for feed in feeds if feed.loop in loops)
     return feeds if streamed > 0 and streamed >= left_over * _MINOR_SHARE else []
 
 
+def _bytes_read(load: ir.Stmt, filled: list[ir.Buffer]) -> int:
+    """From global memory. A row or a column that is spread over a tile counts once."""
+    if not isinstance(load, ir.Parallel):
+        return sum(buffer.nbytes for buffer in filled)
+    reads = {a for stmt in ir.walk(load.body) for a in ir.accesses(stmt) if a.buffer.scope is ir.Scope.GLOBAL}
+    named = {var for stmt in ir.walk(load.body) for var in ir.bound_by(stmt)}
+    axes = list(zip(load.vars, load.shape, strict=True))
+    return sum(a.buffer.dtype.bytes_for(prod(n for var, n in axes if var in a.vars or named & a.vars)) for a in reads)
+
+
 def _role_obstacle(kernel: ir.Kernel) -> str:
     for stmt in ir.walk(kernel.body):
-        if isinstance(stmt, ir.Extern) or (isinstance(stmt, ir.Asm) and not stmt.pure):
+        if isinstance(stmt, ir.Extern | ir.Asm) and not stmt.pure:
             return f"the code called at line {stmt.loc.line} might wait for the whole block"
         if isinstance(stmt, ir.Threads) or (
             isinstance(stmt, ir.Call) and stmt.name.startswith(("sync_threads", "grid_"))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from tegula import ir
+from tegula.ir.simplify import simplify
 from tegula.passes.context import Context
 
 
@@ -23,6 +24,10 @@ def is_pipelined(stmt: ir.Stmt) -> bool:
     if not isinstance(stmt, ir.For) or not stmt.stages:
         return False
     return not any(isinstance(inner, ir.For) and inner.stages for inner in ir.walk(stmt.body))
+
+
+def most_trips(loop: ir.For) -> int:
+    return max(simplify(ir.trip_count(loop.start, loop.stop, loop.step)).range.high, 1)
 
 
 def jumps_out(block: ir.Block) -> bool:
@@ -71,6 +76,10 @@ class Order:
         stmts = ir.walk([stmt for stmt, around in self.around.items() if not around])
         used = {var for stmt in stmts for expr in ir.expressions(stmt) for var in expr.vars}
         return self._those_that(lambda stmt: _awaits_others(stmt, used))
+
+    @property
+    def waits_in_loops(self) -> bool:
+        return any(map(self.loops, self.waits))
 
     @cached_property
     def signals(self) -> list[ir.Stmt]:

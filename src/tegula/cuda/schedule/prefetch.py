@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tegula import ir
-from tegula.cuda.schedule.order import Order, is_pipelined, jumps_out
+from tegula.cuda.schedule.order import Order, is_pipelined, jumps_out, most_trips
 from tegula.cuda.schedule.rings import in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
 from tegula.ir.simplify import linear_form, simplify
 from tegula.passes.context import Context
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
-from tegula.passes.tiles import sweeps_once
+from tegula.passes.tiles import count_uses, sweeps_once
 from tegula.targets import Gpu
+
+_MOST_INDICES = 16
+"""For each thread, in a tile that is worked out again for the loads that run ahead."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Prefetch:
 
     loop: ir.For
     lets: ir.Block
+    """The scalars and the small tiles of indices that the loads may need."""
     loads: dict[ir.Stmt, ir.Buffer]
     nested: bool
 
@@ -55,6 +59,7 @@ def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
             context.remark(f"not pipelined with cp.async: {reason}", loop.loc, missed=True)
             continue
         written, unknown = ir.effects(loop).writes, set[ir.Var]()
+        _, writers = count_uses(loop.body)
         lets, loads = [], {}
         for place, stmt in enumerate(loop.body):
             reads, buffer = ir.effects(stmt).reads, _filled_buffer(stmt)
@@ -67,16 +72,29 @@ def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
                     for user in order.users[buffer]
                 )
             )
-            movable = (isinstance(stmt, ir.Let) or private) and unknown.isdisjoint(ir.free_vars((stmt,)))
+            indices = _index_tile(stmt)
+            small = indices is not None and writers[indices] == 1
+            movable = (isinstance(stmt, ir.Let) or private or small) and unknown.isdisjoint(ir.free_vars((stmt,)))
             if not (movable and reads.isdisjoint(written) and context.assume_apart(reads, written)):
                 unknown.update(ir.bound_by(stmt))
             elif buffer:
                 loads[stmt] = buffer
             else:
                 lets.append(stmt)
+                written -= {indices}
         if loads:
             found.append(Prefetch(loop, tuple(lets), loads, bool(order.loops(loop))))
     return found
+
+
+def _index_tile(stmt: ir.Stmt) -> ir.Buffer | None:
+    """The fragment, if the statement only sets each element of one that holds a few integers for each thread."""
+    match stmt:
+        case ir.Parallel(body=(ir.Store(ir.Address(tile) as element),)) if tile.layout and sweeps_once(element, stmt):
+            steady = not any("volatile" in access.hints for access in ir.accesses(stmt.body[0]))
+            small = tile.layout.register_count <= _MOST_INDICES and not tile.dtype.is_float
+            return tile if steady and small else None
+    return None
 
 
 def _filled_buffer(stmt: ir.Stmt) -> ir.Buffer | None:
@@ -113,7 +131,7 @@ def prefetch_loops(body: ir.Block, prefetches: list[Prefetch], most_stages: int,
 
 def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
     loop, b = prefetch.loop, ir.Builder(prefetch.loop.loc)
-    slotted = {buffer: with_slots(buffer, stages) for buffer in prefetch.loads.values()}
+    slotted = {buffer: with_slots(buffer, min(stages, most_trips(loop))) for buffer in prefetch.loads.values()}
     loads = tuple(
         replace(load, asynchronous=True) if isinstance(load, ir.Parallel) else replace(load, mode="async")  # type: ignore[call-arg]
         for load in prefetch.loads
@@ -131,8 +149,10 @@ def _pipelined(prefetch: Prefetch, stages: int) -> ir.Block:
 
     def start_loads(trip: ir.Expr) -> None:
         counter = ir.Let(loop.var, place(trip))
+        own = {tile: replace(tile) for tile in ir.effects(*prefetch.lets).writes}
+        early = ir.replace_buffers((counter, *prefetch.lets, *in_slot(loads, slotted, trip % stages)), own)
         with b.if_(trip < trips):
-            b.emit(*with_new_bindings((counter, *prefetch.lets, *in_slot(loads, slotted, trip % stages))))
+            b.emit(*with_new_bindings(early))
         b.call("cp_async_commit")
 
     if prefetch.nested:  # the last run of the loop may still be reading the slots

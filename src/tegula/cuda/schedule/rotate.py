@@ -68,6 +68,9 @@ def _cut(body: ir.Block) -> _Parts | None:
     while end < len(before) and (isinstance(before[end], Acquire | Release) or is_wgmma(before[end])):
         end += 1
     head, product = before[:end], body[last]
+    held = [stmt.ring for stmt in tail if isinstance(stmt, Release)]
+    if any(isinstance(stmt, Acquire) and stmt.ring in held and stmt.ring.stages <= 2 for stmt in head):
+        return None  # two trips' slots would be held at once, and none left to load into
     if ir.effects(*head).conflicts(ir.effects(product)):
         return None
     early: list[ir.Stmt] = []

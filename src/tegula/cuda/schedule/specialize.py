@@ -11,12 +11,13 @@ from tegula.cuda.schedule.exchange import alternate_operands
 from tegula.cuda.schedule.feeds import Feed
 from tegula.cuda.schedule.grid import Residency, plan_residency, reorder_blocks, sharing_band
 from tegula.cuda.schedule.multicast import PAIR, share_loads, worth_pairing
+from tegula.cuda.schedule.order import most_trips
 from tegula.cuda.schedule.producer import Roles, split_roles
 from tegula.cuda.schedule.registers import Allowance, allowance, registers_at_launch, registers_needed
 from tegula.cuda.schedule.rings import lower_handovers, open_rings
 from tegula.cuda.schedule.rotate import rotate_loops
 from tegula.cuda.schedule.stores import finish_stores, rearrange_stores, stream_stores
-from tegula.cuda.schedule.waits import place_waits
+from tegula.cuda.schedule.waits import is_wgmma, place_waits
 from tegula.passes.context import Context
 from tegula.passes.peel import peel_masks
 from tegula.passes.products import fold_zero_fills
@@ -26,6 +27,12 @@ from tegula.targets import WARP, WARPGROUP, Gpu
 _IN_FLIGHT_BYTES = 96 << 10
 """A ring of small tiles is made about this large, which hides the latency of device memory."""
 _USUAL_STAGES, _MOST_STAGES = 4, 8
+_LARGE_STAGE_BYTES = 32 << 10
+"""From here on a ring leaves room for two blocks at most, whatever the schedule."""
+_LIGHT_RING_BYTES, _LIGHT_RING_BYTES_PER_THREAD = 48 << 10, 768
+"""The most for a ring beside which several blocks are to fit."""
+_SHORT_LOOP = 4
+"""Trips. With so few, `cp.async` ran 1.3 to 3.3 times as fast as a producer for `mma.sync`, on an H100."""
 _STAGING_PER_WARP = 2 << 10
 _DRIVERS_BYTES = 1 << 10
 """What the driver keeps of each block's shared memory."""
@@ -41,6 +48,10 @@ class Budget:
     """For each warp's stores. With none, results are stored as the program says."""
     outer_slots: int = 1
     """For what is loaded once for a tile. With two, the next tile's load need not wait for this tile's end."""
+    persistent: bool = True
+    """If not, the results may leave through the rings' memory."""
+    light: bool = False
+    """Whether the producer is one warp, and as many blocks share a multiprocessor as happen to fit."""
 
     def share_of(self, gpu: Gpu) -> Gpu:
         """The device as one block may use it."""
@@ -54,6 +65,13 @@ def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
     asked = max(feed.loop.stages for feed in feeds if feed.loop)
     deepest = max(asked, _USUAL_STAGES, min(_IN_FLIGHT_BYTES // per_stage, _MOST_STAGES))
     needed = registers_needed(kernel.body)
+    if not any(map(is_wgmma, ir.walk(kernel.body))) and per_stage < _LARGE_STAGE_BYTES:
+        # Small products wait for latencies, which only many resident warps hide. A short loop gains nothing more.
+        if any(most_trips(feed.loop) > _SHORT_LOOP for feed in feeds if feed.loop):
+            room = min(_LIGHT_RING_BYTES, _LIGHT_RING_BYTES_PER_THREAD * kernel.threads)
+            stages = min(max(asked, room // per_stage), _MOST_STAGES)
+            yield from (Budget(1, count, 0, persistent=False, light=True) for count in range(stages, 1, -1))
+        return
 
     def fitting(blocks: int, fewest: int, most: int, slots: tuple[int, ...]) -> Iterator[Budget]:
         if allowance(gpu, kernel.threads, blocks, needed).launch < registers_at_launch(kernel.body):
@@ -69,8 +87,25 @@ def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
     if allowance(gpu, kernel.threads, 2, needed).consumer >= needed + (0 if kernel.threads <= WARPGROUP else 16):
         yield from fitting(2, max(2, min(asked, _USUAL_STAGES) - 1), deepest, (2, 1))
     if allowance(gpu, kernel.threads, 1, needed).consumer >= min(needed, _unspecialized_registers(kernel, gpu)):
+        if _computes_an_operand(feeds) and _fits_twice_alone(kernel, needed, 2 * per_stage + once, gpu):
+            return
         yield from fitting(1, 2, deepest, (2, 1))
+        yield from (replace(budget, persistent=False) for budget in fitting(1, 2, 2, (0,)))
         yield from fitting(1, 1, 2, (1, 0))
+
+
+def _computes_an_operand(feeds: list[Feed]) -> bool:
+    """Whether the threads unpack a loaded tile in each trip, and hand it to a product through shared memory."""
+    loaded = {feed.copy.target.buffer for feed in feeds}
+    products = [(s, feed.loop) for feed in feeds if feed.loop for s in feed.loop.body if isinstance(s, ir.Matmul)]
+    alone = len({product for product, _ in products}) == 1
+    return alone and all(p.b.buffer not in loaded and p.b.buffer in ir.effects(loop).writes for p, loop in products)
+
+
+def _fits_twice_alone(kernel: ir.Kernel, registers: int, shared_bytes: int, gpu: Gpu) -> bool:
+    """Without a producer. One block then computes while the other multiplies."""
+    by_registers = 2 * kernel.threads * registers <= gpu.registers_per_multiprocessor
+    return by_registers and 4 * shared_bytes <= gpu.shared_per_multiprocessor
 
 
 def _unspecialized_registers(kernel: ir.Kernel, gpu: Gpu) -> int:
@@ -81,7 +116,8 @@ def _unspecialized_registers(kernel: ir.Kernel, gpu: Gpu) -> int:
 def specialize(kernel: ir.Kernel, feeds: list[Feed], budget: Budget, gpu: Gpu, context: Context) -> ir.Kernel:
     loads = [feed.copy for feed in feeds if feed.loop]
     kernel = replace(kernel, band=sharing_band(kernel, loads))
-    residency = plan_residency(kernel, budget.blocks, context) if context.options.persist else None
+    persistent = budget.persistent and context.options.persist
+    residency = plan_residency(kernel, budget.blocks, context) if persistent else None
     paired = residency is not None and budget.blocks == 1 and worth_pairing(kernel, feeds, residency, context)
     outer_slots = budget.outer_slots if residency else 1
     roles = split_roles(kernel.body, feeds, budget.stages, outer_slots, PAIR if paired else 1)
@@ -99,6 +135,8 @@ def specialize(kernel: ir.Kernel, feeds: list[Feed], budget: Budget, gpu: Gpu, c
         context.remark(f"persistent, with {budget.blocks} block(s) on each multiprocessor", kernel.loc)
         consumer, producer = residency.around(consumer), residency.around(producer)
     roles = Roles(roles.rings, producer, finish_stores(consumer))
+    if budget.light:
+        return _assembled(kernel, roles, replace(registers, consumer=registers.launch), None, context)
     return _assembled(replace(kernel, min_blocks=budget.blocks), roles, registers, residency, context)
 
 
@@ -107,7 +145,9 @@ def _consumer(
 ) -> tuple[ir.Block, Allowance]:
     """The consumers' program for one tile: rotated if the registers allow it, else in order."""
     if budget.staging_slots:
-        body = rearrange_stores(stream_stores(body, kernel.threads, budget.staging_slots, context))
+        body = stream_stores(body, kernel.threads, budget.staging_slots, context)
+    if budget.staging_slots or not budget.persistent:
+        body = rearrange_stores(body)
 
     def finished(body: ir.Block) -> tuple[ir.Block, int, Allowance]:
         peeled = fold_zero_fills(peel_masks(replace(kernel, body=body), context))

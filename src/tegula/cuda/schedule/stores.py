@@ -12,10 +12,13 @@ from dataclasses import dataclass, field, replace
 from tegula import ir
 from tegula.cuda.matmul import shapes
 from tegula.cuda.matmul.tiling import widest_swizzle
+from tegula.cuda.ownership import completed
 from tegula.cuda.schedule.bulk import staged_piece
 from tegula.cuda.schedule.order import Order
 from tegula.cuda.schedule.tensor_maps import Unsuited, describe
+from tegula.cuda.vectors import VECTOR_BITS
 from tegula.ir.simplify import simplify
+from tegula.layout import FragmentLayout
 from tegula.passes.context import Context
 from tegula.passes.tiles import region_at
 from tegula.targets import WARP
@@ -33,8 +36,14 @@ def _result_store(stmt: ir.Stmt) -> tuple[ir.Expr, ir.Store] | None:
         case _:
             return None
     bound = {var for let in lets for var in ir.bound_by(let)}
-    fixed = not any(part.reads_memory or part.vars & bound for part in (mask, store.target))
-    return (mask, store) if fixed and not store.target.hints and store.target.buffer.dtype.bits >= 8 else None
+    fixed = all(_follows_rows(part, stmt) and not part.vars & bound for part in (mask, store.target))
+    return (mask, store) if fixed and store.target.buffer.dtype.bits >= 8 else None
+
+
+def _follows_rows(place: ir.Expr, loop: ir.Parallel) -> bool:
+    """Whether all that it reads are fragments with one value for each row of the loop, such as a routed row's place."""
+    loads = (node for node in ir.nodes(place) if isinstance(node, ir.Load))
+    return all(load.buffer.scope is ir.Scope.FRAGMENT and loop.vars[1] not in load.vars for load in loads)
 
 
 def _reads(value: ir.Expr, *scopes: ir.Scope) -> bool:
@@ -46,24 +55,46 @@ def _storing_to(loop: ir.Parallel, store: ir.Store, tile: ir.Buffer) -> ir.Paral
     return replace(loop, body=(*loop.body[:-1], replace(store, target=tile.at(*loop.vars))))
 
 
+def _as_store(stmt: ir.Stmt) -> tuple[ir.Stmt, ir.Atomic | None]:
+    """A loop of 16-bit atomic additions as one of stores, and the atomic. Any other statement stays."""
+    match stmt:
+        case ir.Parallel(body=(ir.Atomic("add", target, (value,), None, mask) as atomic,)) if value.dtype.bits == 16:
+            store = ir.If(mask, (ir.Store(target, value, loc=atomic.loc),), loc=atomic.loc)
+            return replace(stmt, body=(store,)), atomic
+    return stmt, None
+
+
 def rearrange_stores(body: ir.Block) -> ir.Block:
     """Pass the direct stores of results through a shared tile."""
 
-    def rule(stmt: ir.Stmt) -> ir.Stmt | ir.Block:
+    def rule(written: ir.Stmt) -> ir.Stmt | ir.Block:
+        stmt, atomic = _as_store(written)
         found = _result_store(stmt)
         if not found or not isinstance(stmt, ir.Parallel) or found[1].target.buffer.scope is not ir.Scope.GLOBAL:
-            return stmt
-        mask, store = found
+            return written
+        (mask, store), layout = found, None
+        if (mask.reads_memory or store.target.reads_memory) and not (layout := _with_long_runs(stmt, store)):
+            return written
         tile = ir.allocate(
             f"{store.target.buffer.root.name}_tile", store.value.dtype, stmt.shape, ir.Scope.SHARED, stmt.loc
         )
         tile = replace(tile, tiling=widest_swizzle(tile))
         b = ir.Builder(stmt.loc)
-        with b.when(mask):
-            b.store(store.target, tile[stmt.vars])
-        return _storing_to(stmt, store, tile), replace(stmt, body=b.finish(), layout=None)
+        if atomic:
+            b.emit(replace(atomic, operands=(tile[stmt.vars],)))
+        else:
+            with b.when(mask):
+                b.store(store.target, tile[stmt.vars])
+        return _storing_to(stmt, store, tile), replace(stmt, body=b.finish(), layout=layout)
 
     return ir.transform(body, rule)
+
+
+def _with_long_runs(loop: ir.Parallel, store: ir.Store) -> FragmentLayout | None:
+    """A layout in which each thread keeps its rows, and holds 16 bytes of them at a time."""
+    assert loop.layout
+    (lanes, *others), run = loop.layout.threads, VECTOR_BITS // store.value.dtype.bits
+    return completed(loop.shape, (lanes._replace(stride=run), *others)) if store.value.dtype.bits < 32 else None
 
 
 def stream_stores(body: ir.Block, threads: int, slots: int, context: Context) -> ir.Block:
@@ -90,7 +121,8 @@ class _Streamer:
                 result.append(stmt if isinstance(stmt, ir.TileOp) else ir.map_blocks(stmt, self.block))
                 continue
             mask, store = found
-            target, writer = self.destination(stmt, store, following) if mask is ir.TRUE else (None, stmt)
+            plain = mask is ir.TRUE and not store.target.hints
+            target, writer = self.destination(stmt, store, following) if plain else (None, stmt)
             streamed = target and self.streamed(stmt, store, target, writer)
             result += streamed or [stmt]
             absorbed = writer if streamed else None

@@ -23,7 +23,9 @@ def is_opaque(stmt: ir.Stmt) -> bool:
     def opaque(inner: ir.Stmt) -> bool:
         if isinstance(inner, ir.Call):
             return inner.name not in ("cp_async_commit", "shuffle")
-        return isinstance(inner, ir.Barrier | ir.Extern | ir.Threads | ir.Break | ir.Continue | ir.Return)
+        if isinstance(inner, ir.Extern):
+            return not inner.pure
+        return isinstance(inner, ir.Barrier | ir.Threads | ir.Break | ir.Continue | ir.Return)
 
     return any(map(opaque, ir.walk((stmt,))))
 
@@ -86,7 +88,7 @@ class _Landings:
                 return self._wait(stmt, pending, running)
             case ir.Call("wgmma_commit"):
                 return _aged(running)
-            case ir.Extern():  # it may start products of its own
+            case ir.Extern(pure=False):  # it may start products of its own
                 return frozenset((product, later) for product, age in running for later in range(age, _OLD + 1))
             case ir.Break() | ir.Continue():
                 self._at_jumps |= running

@@ -272,7 +272,7 @@ void tg_model_reduce_add(const char* type_name, int count, tg_place to, tg_place
   const Type& type = type_named(type_name);
   const u32 bytes = count * type.bytes;
   const u8* terms = load(from, bytes);
-  u8* sums = resolve(to, bytes, type.bytes == 4 ? bytes : 4, "updates");
+  u8* sums = resolve(to, bytes, bytes, "updates");
   watch_for_change(sums, bytes);
   u8 totals[CHUNK];
   memcpy(totals, sums, bytes);

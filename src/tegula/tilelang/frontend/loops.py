@@ -11,6 +11,7 @@ from typing import Any
 from tegula import ir
 from tegula.ir.simplify import linear_form, simplify
 from tegula.tilelang.frontend.control import Loop
+from tegula.tilelang.frontend.digits import in_digits
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.races import without_lost_updates
 from tegula.tilelang.frontend.trace import current
@@ -183,6 +184,7 @@ def _without_races(loop: ir.Parallel) -> ir.Parallel:
     loop, combining = without_lost_updates(loop)
     if not combining:
         return loop
+    loop, combining = in_digits(loop) or (loop, combining)
 
     def part(ordered: bool, body: ir.Block) -> ir.Parallel:
         axes = {var: n for var, n in zip(loop.vars, loop.shape, strict=True) if (var in combining) is ordered}

@@ -99,7 +99,7 @@ def gemm(
             _direct(b).as_region(),
             total.as_region(),
             trace.snapshot("accumulate", ~truth(clear_accum)),
-            tf32=a.buffer.dtype.element is ir.FLOAT32,
+            tf32=1 if a.buffer.dtype.element is ir.FLOAT32 else 0,
             split=_SPLITS[int(policy)],
             asynchronous=(annotations or {}).get("wg_wait", wg_wait) == -1 and total is c,
         )

@@ -5,19 +5,23 @@ Each trip combines into an element of its own in a larger fragment, which is red
 
 from __future__ import annotations
 
-from typing import Any
+from math import prod
+from typing import Any, cast
 
 from tegula import ir
 from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import Buffer, BufferLoad, Indices
 from tegula.tilelang.frontend.mistakes import KernelError
-from tegula.tilelang.frontend.trace import current
+from tegula.tilelang.frontend.trace import Nest, current
 from tegula.tilelang.frontend.values import describe, expr_of
 from tegula.tilelang.language.allocate import alloc_fragment
 from tegula.tilelang.language.copy_op import fill
 from tegula.tilelang.language.reduce_op import Monoid
 
 __all__ = ["alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update"]
+
+_MOST_CHOICES = 8
+"""If a trip may update any of more elements than this, it does so by an atomic in shared memory."""
 
 
 class Reducer(Buffer):
@@ -72,14 +76,30 @@ class Reducer(Buffer):
                 axes.append(len(coords))
                 coords.append(index)
                 shape.append(extent)
+        if prod(shape[len(trips) :]) > _MOST_CHOICES:
+            self._update_in_shared_memory(indices, ir.cast(value, monoid.dtype), outermost)
+            return
         partial = trace.allocate(f"{self.name}_partial", monoid.dtype, shape, ir.Scope.FRAGMENT)
         trace.store(partial.at(*coords), monoid(partial[tuple(coords)], ir.cast(value, monoid.dtype)))
         with trace.block() as before:
-            trace.fill(partial.region, monoid.identity)
+            # Adding to a negative zero changes nothing, so that the C compiler drops the addition.
+            trace.fill(partial.region, -0.0 if monoid.op == "add" else monoid.identity)
         with trace.block() as after:
             self._gather(partial, indices, axes)
         outermost.before += before
         outermost.after += after
+
+    def _update_in_shared_memory(self, indices: Indices, value: ir.Expr, loop: Nest) -> None:
+        trace, monoid, extents = current(), self.monoid, self.storage.extents
+        gathered = trace.allocate(f"{self.name}_gathered", monoid.dtype, extents, ir.Scope.SHARED)
+        counts = ~ir.apply("isnan", value) if monoid.op == "max" and value.dtype.is_float else ir.TRUE
+        trace.emit(ir.Atomic(cast(ir.AtomicOp, monoid.op), gathered.at(*indices), (value,), mask=counts, reach="cta"))
+        with trace.block() as before:
+            trace.fill(gathered.region, monoid.identity)
+        with trace.block() as after, trace.parallel(extents) as coords:
+            trace.store(self.storage.at(*coords), monoid(self.storage[coords], gathered[coords]))
+        loop.before += before
+        loop.after += after
 
     def _gather(self, partial: ir.Buffer, indices: Indices, axes: list[int | None]) -> None:
         trace, kept = current(), sorted(axis for axis in axes if axis is not None)

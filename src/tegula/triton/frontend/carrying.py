@@ -6,6 +6,9 @@ The body is built once, with a stand-in for each. What the body made of the stan
 - an integer or pointer that each trip advances by the same scalar: a closed formula of the trip number;
 - one that only ever moves by scalars: its first value plus a mutable scalar;
 - anything else: a mutable scalar, or a fragment that is updated in place.
+
+A tile of indices or pointers starts as its first value plus a scalar stand-in, so that it keeps its form through
+branches. If the body changes it in another way, the body is built again.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from math import gcd
 from typing import Any
 
 from tegula import ir
+from tegula.ir.ranges import multiples
 from tegula.ir.simplify import simplify
 from tegula.triton.frontend import tile
 from tegula.triton.frontend.merging import described, is_same, unified, whole_or_unbound
@@ -44,6 +48,8 @@ class _Carried:
     """What the stand-in of a tile reads. That of a scalar is a variable."""
     ends: list[tensor] = field(default_factory=list)
     """Its value at each end of the body."""
+    moves: tensor | None = None
+    """The tile, if the variable is the distance by which one has moved."""
 
 
 class Carry:
@@ -68,11 +74,16 @@ class Carry:
         def leaf(first: Any) -> Any:
             if not isinstance(first, tensor):
                 return first
-            kind = first.expr.dtype
+            kind, trace = first.expr.dtype, current()
+            if kind.is_integer and trace.varies(first.expr) and id(first) not in trace.irregular:
+                zero, distance = (tile.from_expr(x) for x in (ir.Const(0, kind), ir.Var(f"{name}_moved", kind)))
+                stand_in = first.like(first.expr + distance.expr)
+                self._carried[id(stand_in)] = _Carried(name, zero, distance, None, moves=first)
+                return stand_in
             fragment = tile.new_fragment(kind, first.shape, name) if first.shape else None
             stand_in = tile.read(fragment, first) if fragment else first.like(ir.Var(name, kind))
             if fragment and not kind.is_float:
-                current().tentative.add(fragment)
+                trace.tentative.add(fragment)
             self._carried[id(stand_in)] = _Carried(name, first, stand_in, fragment)
             return stand_in
 
@@ -92,7 +103,10 @@ class Carry:
         return revised if any(revised[name] is not self._before[name] for name in revised) else None
 
     def _first_value(self, leaf: Any) -> Any:
-        return self._carried[id(leaf)].first if id(leaf) in self._carried else leaf
+        if not isinstance(leaf, tensor) or id(leaf) not in self._carried:
+            return leaf
+        carried = self._carried[id(leaf)]
+        return carried.first if carried.moves is None else carried.moves
 
     def _take(self, inside: Any, end: Any) -> Any:
         changed = False
@@ -103,8 +117,15 @@ class Carry:
                 return old
             pair = unified(self._first_value(old), new)
             if pair and isinstance(old, tensor) and pair[0].buffer is old.buffer:
-                self._carried[id(old)].ends.append(pair[1])
-                return old
+                carried, end = self._carried[id(old)], pair[1]
+                if carried.moves is not None:
+                    end = tile.from_expr(simplify(end.expr - carried.moves.expr))
+                if carried.moves is None or not current().varies(end.expr):
+                    carried.ends.append(end)
+                    return old
+                changed, first = True, carried.moves.like(carried.moves.expr)
+                current().irregular[id(first)] = first
+                return first
             changed = True
             if pair or isinstance(new, Unbound):
                 return pair[0] if pair else new
@@ -149,9 +170,7 @@ class Carry:
         if any(map(trace.varies, moves)):
             return False
         multiple = gcd(*(move.range.multiple for move in moves))
-        low, high = kind.limits
-        power = min(multiple & -multiple, 1 << kind.bits - 1) or 1
-        known = ir.Range(low, high - high % power, power)
+        known = multiples(kind, min(multiple & -multiple, 1 << kind.bits - 1) or 1)
         moved = ir.Var(f"{carried.name}_moved", kind, known)
         values = [moved + move if is_step else move for move, is_step in zip(moves, relative, strict=True)]
         place = self._mutable(moved, ir.Const(0, kind), values)
@@ -209,7 +228,11 @@ class Carry:
         """The variables once the loop is over."""
 
         def leaf(value: Any) -> Any:
-            return self._finals[id(value)]() if isinstance(value, tensor) else value
+            if not isinstance(value, tensor):
+                return value
+            carried = self._carried[id(value)]
+            final = self._finals[id(carried.stand_in)]()
+            return final if carried.moves is None else value.like(carried.moves.expr + final.expr)
 
         return {name: map_leaves(leaf, value) for name, value in self.inside.items()}
 

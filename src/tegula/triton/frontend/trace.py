@@ -34,6 +34,8 @@ class Trace(ir.Builder):
         self.coordinate_vars: set[ir.Var] = set()
         self.tentative: set[ir.Buffer] = set()
         """Loop-carried fragments that may yet turn out to be formulas, so that no tile op may name them."""
+        self.irregular: dict[int, object] = {}
+        """By their `id`, the integer tiles that a loop changes other than by adding a scalar."""
         self.loaded: set[ir.Expr] = set()
         """The scalars that were read from global memory."""
         self._coordinates: dict[tuple[int, int], ir.Var] = {}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
 
 from tegula import ir
 from tegula.triton.frontend import tile, types
@@ -165,9 +166,15 @@ def logical_or(x: tensor, y: Any) -> tensor:
 
 
 def multiple_of(input: _T, values: Any) -> _T | tensor:
-    """Promise that a value is a multiple. Only a scalar read from memory needs it: the rest is checked at launch."""
-    trace, multiple = current(), tile.static_ints(values)[0]
-    if not (isinstance(input, tensor) and input.dtype.is_int() and input.expr in trace.loaded and multiple > 1):
+    """Promise that a value, or a pointer's address, is a multiple. Only what comes from memory needs it."""
+    trace, multiple = current(), tile.static_ints(values)[-1]
+    if not isinstance(input, tensor) or not input.expr.dtype.is_integer:
+        return input
+    if input.shape:
+        return _promised(input, "aligned") if multiple > 1 else input
+    if input.buffer:
+        multiple = multiple // input.buffer.dtype.bytes_for(1) if input.buffer.root is trace.memory else 1
+    if multiple <= 1 or trace.loaded.isdisjoint(input.expr.vars):
         return input
     low, high = input.expr.dtype.limits
     known = ir.Range(low + -low % multiple, high - high % multiple, multiple)
@@ -175,9 +182,21 @@ def multiple_of(input: _T, values: Any) -> _T | tensor:
     return input.like(var)
 
 
-def max_contiguous(input: _T, values: Any) -> _T:
-    """A hint that Tegula does not need: it works out what is contiguous."""
-    return input
+def max_contiguous(input: _T, values: Any) -> _T | tensor:
+    """Promise that a tile counts up by one in runs. Only what comes from memory needs it."""
+    runs = isinstance(input, tensor) and input.expr.dtype.is_integer and tile.static_ints(values)[-1] > 1
+    return _promised(input, "contiguous") if runs and isinstance(input, tensor) else input
+
+
+def _promised(value: tensor, promise: Literal["aligned", "contiguous"]) -> tensor:
+    """Programs often promise too much of a tile, so the kernel checks the promise before each wide access."""
+    if not value.expr.reads_memory or len(tile.squeezed(value.shape, value.shape)) != 1:
+        return value
+    if isinstance(value.expr, ir.Load) and value.expr.buffer.promise in (promise, "contiguous"):
+        return value
+    fragment = replace(tile.new_fragment(value.expr.dtype, value.shape), promise=promise)
+    tile.write(fragment, value)
+    return tile.read(fragment, value)
 
 
 def max_constancy(input: _T, values: Any) -> _T:

@@ -75,6 +75,10 @@ def div_rn(x: Any, y: Any) -> tensor:
 
 def fma(x: Any, y: Any, z: Any) -> tensor:
     """`x * y + z`, rounded once."""
+    values = [to_tensor(operand) for operand in (x, y, z)]
+    if {value.dtype for value in values} in ({types.float16}, {types.bfloat16}):
+        values = tile.broadcast_all(*values)
+        return values[0].like(ir.apply("fma", *(value.expr for value in values)))
     return on_floats("fma", lambda a, b, c: ir.apply("fma", a, b, c), x, y, z)
 
 

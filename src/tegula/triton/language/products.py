@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 from tegula import ir
 from tegula.triton import knobs
@@ -15,7 +15,9 @@ from tegula.triton.language import shapes
 
 __all__ = ["dot", "dot_scaled"]
 
-_PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+_Tf32 = Literal[0, 1, 3]
+_TF32_PRODUCTS: dict[str, _Tf32] = {"tf32": 1, "tf32x3": 3, "ieee": 0, "bf16x3": 3, "bf16x6": 0}
+"""For each precision, a way that is at least as exact."""
 _FORMATS = {"e4m3": types.float8e4nv, "e5m2": types.float8e5, "bf16": types.bfloat16, "fp16": types.float16}
 
 
@@ -39,7 +41,7 @@ def dot(
     kind, shape = _result_type(a.dtype, b.dtype, out_dtype), [*a.shape[:-1], b.shape[-1]]
     if acc is not None and acc.type != types.block_type(kind, shape):
         raise ValueError(f"the accumulator must be {kind}{shape}, not {acc!r}")
-    tf32 = _precision(input_precision, allow_tf32) == "tf32" and a.dtype.is_fp32()
+    tf32 = _TF32_PRODUCTS[_precision(input_precision, allow_tf32)] if a.dtype.is_fp32() else 0
     if acc is not None and a.dtype.is_fp8() and max_num_imprecise_acc is not None:
         # The tensor cores sum 8-bit floats with fewer bits than an addition does.
         return acc + dot(a, b, out_dtype=out_dtype)
@@ -50,11 +52,11 @@ def dot(
 
 def _precision(input_precision: str | None, allow_tf32: bool | None) -> str:
     if input_precision is None:
-        return knobs.language.fp32_default or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
-    if allow_tf32 is not None:
+        input_precision = knobs.language.fp32_default or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
+    elif allow_tf32 is not None:
         raise ValueError("give only one of input_precision and allow_tf32")
-    if input_precision.lower() not in _PRECISIONS:
-        raise ValueError(f"input_precision must be one of {', '.join(_PRECISIONS)}, not {input_precision!r}")
+    if input_precision.lower() not in _TF32_PRODUCTS:
+        raise ValueError(f"input_precision must be one of {', '.join(_TF32_PRODUCTS)}, not {input_precision!r}")
     return input_precision.lower()
 
 
@@ -93,7 +95,7 @@ def _filled(matrix: tensor, name: str) -> ir.Region:
     return fragment.region
 
 
-def _product(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: bool) -> tensor:
+def _product(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: _Tf32) -> tensor:
     trace, shape = current(), (a.shape[0], b.shape[1])
     left, right = _operand(a), _operand(b)
     if acc is None:
@@ -104,7 +106,7 @@ def _product(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: 
     return from_expr(c.buffer[trace.coordinates(shape)], shape)
 
 
-def _batched(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: bool) -> tensor:
+def _batched(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: _Tf32) -> tensor:
     batch = a.shape[:-2]
 
     def matrix(value: tensor, index: int) -> tensor:

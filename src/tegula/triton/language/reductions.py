@@ -152,16 +152,20 @@ def _extreme(greatest: bool, input: tensor, axis: int | None, return_indices: bo
 
 
 def _extreme_with_index(greatest: bool, value: tensor, axis: int | None, keep_dims: bool) -> tuple[tensor, ...]:
-    def combine(a: tensor, a_index: tensor, b: tensor, b_index: tensor) -> tuple[tensor, tensor]:
-        # A NaN loses to any number, so that the result does not depend on the order of combining.
-        a_nan, b_nan = (from_expr(ir.apply("isnan", x.expr) if x.dtype.is_floating() else ir.FALSE) for x in (a, b))
-        ties = (a == b) | (a_nan & b_nan)
-        wins = (a > b if greatest else a < b) | (b_nan & ~a_nan) | (ties & (a_index < b_index))
-        return basics.where(wins, a, b), basics.where(wins, a_index, b_index)
-
-    coords = current().coordinates(value.shape)
+    """Two cheap reductions in place of a dear one: the extreme, and then the first place that has it."""
+    kind, coords = value.expr.dtype, current().coordinates(value.shape)
+    value = tile.settled(value)
+    ends = (float("nan"),) * 2 if kind.is_float else kind.limits[::-1]
+    (extreme,) = _reduced([value], axis, basics.maximum if greatest else basics.minimum, True, [ends[greatest]])
     index = shapes.linear_index(coords, value.shape) if axis is None else coords[tile.static_axis(axis, len(coords))]
-    return tuple(_reduced([value, from_expr(index, value.shape)], axis, combine, keep_dims))
+    found = ir.equal(value.expr, extreme.expr)
+    if kind.is_float:  # a NaN loses to any number, so the extreme is one only if all are
+        found |= ir.apply("isnan", extreme.expr)
+    last = ir.INT32.limits[1]
+    (first,) = _reduced([from_expr(ir.select(found, index, last), value.shape)], axis, basics.minimum, True, [last])
+    axes = range(len(coords)) if axis is None else [tile.static_axis(axis, len(coords))]
+    kept = [extent for place, extent in enumerate(extreme.shape) if keep_dims or place not in axes]
+    return shapes.reshape(extreme, kept), shapes.reshape(first, kept)
 
 
 @method
