@@ -29,6 +29,8 @@ def has_barrier(*stmts: ir.Stmt) -> bool:
 class _Access:
     touch: Touch
     site: Guarded
+    depth: int
+    """How many of the statements around it lie outside the one in question."""
     barriers: int
     warp_barriers: int
     """How many of the program's own come before it."""
@@ -37,7 +39,8 @@ class _Access:
     @cached_property
     def loops(self) -> set[ir.Stmt]:
         """Those around it whose trips no barrier separates."""
-        loops = (s for s in self.site.around if isinstance(s, ir.While) or (isinstance(s, ir.For) and not s.vectorize))
+        around = self.site.around[self.depth :]
+        loops = (s for s in around if isinstance(s, ir.While) or (isinstance(s, ir.For) and not s.vectorize))
         return {loop for loop in loops if not has_barrier(loop)}
 
     @cached_property
@@ -73,7 +76,7 @@ class Exchanges:
 
     def inside(self, site: Guarded, group: Group) -> bool:
         """Whether two accesses in a statement need a barrier between them."""
-        barriers = warp_barriers = 0
+        depth, barriers, warp_barriers = len(site.around), 0, 0
         bound = frozenset(var for stmt in ir.walk([site.stmt]) for var in ir.bound_by(stmt))
         by_root: dict[ir.Buffer, list[_Access]] = defaultdict(list)
         for inner in site.inside():
@@ -81,7 +84,7 @@ class Exchanges:
             warp_barriers += isinstance(inner.stmt, ir.Call) and inner.stmt.name == "sync_warp"
             for touch in sorted(own_touches(inner.stmt, group), key=lambda touch: touch.kind != "read"):
                 if touch.buffer.scope is ir.Scope.SHARED and not touch.buffer.root.managed:
-                    access = _Access(replace(touch, scope_left=bound), inner, barriers, warp_barriers, self)
+                    access = _Access(replace(touch, scope_left=bound), inner, depth, barriers, warp_barriers, self)
                     by_root[touch.buffer.root].append(access)
         for accesses in by_root.values():
             if all(access.touch.kind == "read" for access in accesses):

@@ -75,6 +75,8 @@ class _Walk:
     guard: ir.Expr = ir.TRUE
     known: tuple[ir.Expr, ...] = ()
     """What the program's own conditions say about those threads."""
+    loops: tuple[ir.Stmt, ...] = ()
+    """The loops around, as they were written."""
     in_trip: ir.Address | None = None
     in_loop: ir.Address | None = None
     """Flags of the innermost loop, which `Continue` and `Break` clear."""
@@ -106,14 +108,14 @@ class _Walk:
                     self.voted(stmt)
                     return
                 with b.block() as body:
-                    self.block(stmt.body)
+                    replace(self, loops=(*self.loops, stmt)).block(stmt.body)
                 b.emit(replace(stmt, body=tuple(body), vectorize=False))
             case _:
                 self.whole(stmt)
 
     def needs(self, stmt: ir.Stmt) -> bool:
         """Whether a statement has barriers inside it, or needs some."""
-        return has_barrier(stmt) or self.exchanges.inside(Guarded(stmt, self.known), self.group)
+        return has_barrier(stmt) or self.exchanges.inside(Guarded(stmt, self.known, self.loops), self.group)
 
     def guarded(self, value: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
         return ir.select(self.guard, value, otherwise)
@@ -146,7 +148,7 @@ class _Walk:
             with b.when(ir.equal(anyone.load, 0)):
                 b.emit(ir.Break())
             b.store(in_trip, in_loop.load)
-            replace(self, guard=in_trip.load, in_trip=in_trip, in_loop=in_loop).block(body)
+            replace(self, guard=in_trip.load, loops=(*self.loops, loop), in_trip=in_trip, in_loop=in_loop).block(body)
 
 
 def _trip_of(loop: ir.For, trip: ir.Var | None, count: ir.Expr) -> tuple[ir.Expr, ir.Block]:
