@@ -99,6 +99,23 @@ def test_a_recurrence_of_bfloat16_does_not_stall(device):
     assert torch.equal(x.cpu(), torch.arange(1.0, 1025).bfloat16())
 
 
+def test_a_reducer_of_bfloat16_does_not_stall(device):
+    @tilelang.jit
+    def kernel(keys: T.Tensor((1024,), T.int32), out: T.Tensor((256,), T.bfloat16)):
+        with T.Kernel(1, threads=32):
+            totals = T.alloc_reducer((256,), T.bfloat16, op="sum")
+            T.clear(totals)
+            for i in T.Parallel(1024):
+                totals[keys[i]] += 1
+            for i in T.Parallel(2):
+                for _ in T.serial(512):
+                    totals[i] += 1
+            T.finalize_reducer(totals, out)
+
+    kernel(torch.full((1024,), 2, dtype=torch.int32, device=device), out := torch.zeros(256, device=device).bfloat16())
+    assert out[:4].tolist() == [512, 512, 1024, 0]
+
+
 def test_padding_replaces_neither_a_nan_nor_a_negative_zero(device):
     @tilelang.jit
     def kernel(x: T.Tensor((2, 23), T.float32), out: T.Tensor((2, 2), T.float32)):

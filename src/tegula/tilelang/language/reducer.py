@@ -57,7 +57,7 @@ class Reducer(Buffer):
             super().store(indices, value)
 
     def update(self, indices: Indices, value: ir.Expr) -> None:
-        trace, monoid = current(), self.monoid
+        trace, monoid = current(), self.monoid.widened
         if not trace.parallel_nests:
             raise KernelError(f"the reducer {self.name} can only be updated inside a T.Parallel loop")
         outermost = trace.parallel_nests[0]
@@ -90,14 +90,14 @@ class Reducer(Buffer):
         outermost.after += after
 
     def _update_in_shared_memory(self, indices: Indices, value: ir.Expr, loop: Nest) -> None:
-        trace, monoid, extents = current(), self.monoid, self.storage.extents
+        trace, monoid, extents = current(), self.monoid.widened, self.storage.extents
         gathered = trace.allocate(f"{self.name}_gathered", monoid.dtype, extents, ir.Scope.SHARED)
         counts = ~ir.apply("isnan", value) if monoid.op == "max" and value.dtype.is_float else ir.TRUE
         trace.emit(ir.Atomic(cast(ir.AtomicOp, monoid.op), gathered.at(*indices), (value,), mask=counts, reach="cta"))
         with trace.block() as before:
             trace.fill(gathered.region, monoid.identity)
         with trace.block() as after, trace.parallel(extents) as coords:
-            trace.store(self.storage.at(*coords), monoid(self.storage[coords], gathered[coords]))
+            self._join(coords, gathered[coords])
         loop.before += before
         loop.after += after
 
@@ -107,13 +107,16 @@ class Reducer(Buffer):
             if axis not in kept:
                 shape = partial.extents[:axis] + partial.extents[axis + 1 :]
                 smaller = trace.allocate(partial.name, partial.dtype, shape, ir.Scope.FRAGMENT)
-                trace.emit(ir.Reduce((partial,), (smaller,), axis, self.monoid.combiner))
+                trace.emit(ir.Reduce((partial,), (smaller,), axis, self.monoid.widened.combiner))
                 partial = smaller
         with trace.parallel(partial.extents) as coords:
             place = [
                 index if axis is None else coords[kept.index(axis)] for index, axis in zip(indices, axes, strict=True)
             ]
-            trace.store(self.storage.at(*place), self.monoid(self.storage[tuple(place)], partial[coords]))
+            self._join(tuple(place), partial[coords])
+
+    def _join(self, place: Indices, total: ir.Expr) -> None:
+        current().store(self.storage.at(*place), self.monoid.widened(ir.cast(self.storage[place], total.dtype), total))
 
 
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Reducer:
