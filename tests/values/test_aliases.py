@@ -17,18 +17,24 @@ def add_one(source, target, n, FLIP: tl.constexpr):
     tl.store(target + at, tl.load(source + (at ^ FLIP), at < n) + 1, at < n)
 
 
-def has_barrier(launched):
-    return "tg_sync_threads();" in launched.asm["source"]
+@triton.jit
+def add_one_in_a_loop(source, target, n, FLIP: tl.constexpr):
+    for start in range(0, n, 256):
+        at = start + tl.arange(0, 256)
+        tl.store(target + at, tl.load(source + (at ^ FLIP), at < n) + 1, at < n)
 
 
 @pytest.mark.targets("cuda", "emulator")
-def test_only_a_launch_whose_threads_meet_gets_a_barrier(device):
+def test_a_loop_gets_a_barrier_only_in_a_launch_whose_threads_meet(device):
+    def has_barrier(*args):
+        return "tg_sync_threads();" in add_one_in_a_loop[(1,)](*args).asm["source"]
+
     x = torch.arange(1024.0, device=device)
-    assert not has_barrier(add_one[(1,)](x, torch.empty_like(x), 256, 128))
-    assert not has_barrier(add_one[(1,)](x, x, 256, 0))
-    assert not has_barrier(add_one[(2,)](x[:300], x[300:600], 300, 0))  # the mask keeps each in its own view
+    assert not has_barrier(x, torch.empty_like(x), 512, 128)
+    assert not has_barrier(x, x, 512, 0)
+    assert not has_barrier(x[:300], x[300:600], 300, 0)  # the mask keeps each in its own view
     before = x.clone()
-    assert has_barrier(add_one[(1,)](x, x, 256, 128))
+    assert has_barrier(x, x, 256, 128)
     assert torch.equal(x[:256], before[:256].roll(128) + 1)
 
 
