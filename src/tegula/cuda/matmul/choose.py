@@ -165,8 +165,8 @@ class _Chooser:
             return f"integer products need a multiple of 16 columns in each instruction, not {piece}"
         if shapes.wgmma_registers(product, warps) > self.registers:
             return f"so wide a tile needs more than the {self.registers} registers that each of these threads has"
-        if product.c.size > self.gpu.registers_per_multiprocessor:
-            return "its result is larger than all of a multiprocessor's registers"
+        if product.c.size >= self.gpu.registers_per_multiprocessor:
+            return "its result alone would take all of a multiprocessor's registers"
         if not all(starts_at_multiple(side, -2, 8) for side in operands):
             return "an operand starts at a row that is not a multiple of 8"
         for buffer, unit in units:
