@@ -72,7 +72,8 @@ def test_packed_elements_are_loaded_once_and_wide(lower, device):
             for i, j in T.Parallel(32, 128):
                 y[i, j] = T.cast((packed[i, j // 2] >> (j % 2 * 4)) & 15, "float16")
 
-    assert lower(kernel).vector_bytes == {"packed": {8}, "y": {16}}
+    # A thread takes the 8 elements of one store, so that a warp's stores fill whole sectors. They lie in 4 bytes.
+    assert lower(kernel).vector_bytes == {"packed": {4}, "y": {16}}
     packed = torch.randint(0, 256, (32, 64), dtype=torch.uint8, device=device)
     expected = torch.stack([packed & 15, packed >> 4], -1).reshape(32, 128).half()
     assert torch.equal(tilelang.compile(kernel, out_idx=[1])(packed), expected)
