@@ -127,6 +127,14 @@ def test_a_long_loop_in_only_one_trip_of_another_is_not():
     assert len(steps) == 300
 
 
+def test_a_comprehension_counts_once_in_a_loop_that_the_compiler_unrolls():
+    unrolling = Unrolling(1 << 16, "hint")
+    with unrolling.repeated(4096):
+        assert sum(unrolling.trips([1] * 100, once=True)) == 100
+        with pytest.raises(CompileError, match="65,536"):
+            sum(unrolling.trips([1] * 100))
+
+
 @pytest.mark.targets("emulator", "cuda")
 @pytest.mark.parametrize("language", MODULES)
 @pytest.mark.parametrize("grid", [(1 << 31,), (1, 1 << 16)])

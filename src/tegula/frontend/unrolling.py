@@ -29,19 +29,21 @@ class Unrolling:
         self._loops: list[list[int]] = []
         """For each open loop: the trips that are left after this one, and the steps before this one."""
 
-    def trips(self, items: Iterable[_T]) -> Generator[_T, None, None]:
+    def trips(self, items: Iterable[_T], once: bool = False) -> Generator[_T, None, None]:
+        """With `once` they count as often as they are traced, however many copies the compiler will make of them."""
+        copies = 1 if once else self._copies
         try:
             length = operator.length_hint(iterator := iter(items))
         except OverflowError:
             length = self._limit + 1
-        self._add(length * self._copies)
+        self._add(length * copies)
         self._loops.append(loop := [0, 0])
         try:
             for done, item in enumerate(iterator, 1):
                 loop[:] = max(length - done, 0), self._steps
                 self._trips += 1
                 if done > length:
-                    self._add(self._copies)
+                    self._add(copies)
                 yield item
         finally:
             self._loops[:] = [other for other in self._loops if other is not loop]

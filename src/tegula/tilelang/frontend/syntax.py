@@ -139,7 +139,7 @@ class Hooks:
 
     def unrolled(self, items: Any) -> Any:
         """What a comprehension runs over."""
-        return self.trace.unrolling.trips(self.reader.iterated(items))
+        return self.trace.unrolling.trips(self.reader.iterated(items), once=True)
 
     def read(self, name: str, value: Any) -> Any:
         binding = self.bindings.get(name)
