@@ -8,6 +8,7 @@ import tegula.tilelang.language as T
 import tegula.triton as triton
 import tegula.triton.language as tl
 from tegula import ir
+from tegula.triton.tools.compile_only import kernel_source
 
 
 def whole_numbers(*shape, device, dtype=torch.float16):
@@ -199,3 +200,19 @@ def test_small_products_leave_room_for_many_blocks(known_depth, threads, launche
     kernel = launched(lambda: thin_products[(3,)](a, b, c, 64, known_depth, num_warps=1))
     assert torch.equal(c, a.float() @ b.float().mT)
     assert kernel.kernel.threads == threads and "persistent" not in kernel.remarks
+
+
+@triton.jit
+def batched(a, b, c, depth):
+    i, k = tl.arange(0, 64), tl.arange(0, 64)
+    rows = (tl.program_id(1) * 64 + i)[:, None]
+    total = tl.zeros((64, 64), tl.float32)
+    for start in range(0, depth, 64):
+        left = tl.load(a + rows * depth + (start + k)[None, :])
+        total = tl.dot(left, tl.load(b + (start + k)[:, None] * 64 + i[None, :]), total)
+    tl.store(c + rows * 64 + i[None, :], total)
+
+
+def test_source_made_without_a_launch_serves_every_grid():
+    source = kernel_source(batched, "*fp16, *fp16, *fp32, i32:16", "cuda:sm_90")
+    assert "tma_load" in source and "grid_y" in source

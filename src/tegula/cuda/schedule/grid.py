@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tegula import ir
 from tegula.cuda.schedule.order import Order, holds
+from tegula.ir.simplify import proves
 from tegula.passes.context import Context
 
 _MOST_TILES = 1 << 30
@@ -14,8 +15,13 @@ _MOST_TILES = 1 << 30
 def _counted(kernel: ir.Kernel, context: Context) -> tuple[ir.Kernel, ir.Expr] | None:
     """The kernel with its unused grid axes known to be so, and the grid's size, if that is a 32-bit number."""
     x, y, z = kernel.grid
-    if context.assume(ir.equal(z, 1)):
-        y, z = ir.ONE if context.assume(ir.equal(y, 1)) else y, ir.ONE
+
+    def is_one(extent: ir.Expr) -> bool:
+        """With no launch at hand, the code must serve every grid."""
+        return context.assume(ir.equal(extent, 1)) if context.witness else proves(ir.equal(extent, 1))
+
+    if is_one(z):
+        y, z = ir.ONE if is_one(y) else y, ir.ONE
     if not context.assume(ir.cast(x, ir.INT64) * y * z <= _MOST_TILES):
         return None
     return replace(kernel, grid=(x, y, z)), ir.cast(x, ir.INT32) * ir.cast(y, ir.INT32) * ir.cast(z, ir.INT32)

@@ -10,7 +10,7 @@ from tegula.targets import WARPGROUP, Gpu
 
 _SCALARS = 32
 """Registers that a thread needs beside its fragments: addresses, counters and values in passing."""
-_MOST = 248
+MOST_REGISTERS = 248
 _PRODUCER_ROOMY, _PRODUCER_LEAST = 40, 24
 
 
@@ -55,12 +55,12 @@ class Allowance:
 def allowance(gpu: Gpu, consumers: int, blocks: int, needed: int) -> Allowance:
     """For `blocks` blocks on a multiprocessor, each with a producer warpgroup after its consumers."""
     threads = -(-consumers // WARPGROUP) * WARPGROUP + WARPGROUP
-    launch = min(gpu.registers_per_multiprocessor // (blocks * threads) // 8 * 8, _MOST)
-    if consumers % WARPGROUP or launch == _MOST or launch <= _PRODUCER_ROOMY:
+    launch = min(gpu.registers_per_multiprocessor // (blocks * threads) // 8 * 8, MOST_REGISTERS)
+    if consumers % WARPGROUP or launch == MOST_REGISTERS or launch <= _PRODUCER_ROOMY:
         return Allowance(launch, launch, launch)
 
     def share(producer: int) -> Allowance:
-        return Allowance(launch, producer, min((launch * threads - producer * WARPGROUP) // consumers // 8 * 8, _MOST))
+        return Allowance(launch, producer, min((launch * threads - producer * WARPGROUP) // consumers // 8 * 8, MOST_REGISTERS))
 
     roomy = share(_PRODUCER_ROOMY)
     return roomy if needed + 8 <= roomy.consumer else share(_PRODUCER_LEAST)

@@ -13,7 +13,7 @@ from tegula.cuda.schedule.grid import Residency, plan_residency, reorder_blocks,
 from tegula.cuda.schedule.multicast import PAIR, share_loads, worth_pairing
 from tegula.cuda.schedule.order import most_trips
 from tegula.cuda.schedule.producer import Roles, split_roles
-from tegula.cuda.schedule.registers import Allowance, allowance, registers_at_launch, registers_needed
+from tegula.cuda.schedule.registers import MOST_REGISTERS, Allowance, allowance, registers_at_launch, registers_needed
 from tegula.cuda.schedule.rings import lower_handovers, open_rings
 from tegula.cuda.schedule.rotate import rotate_loops
 from tegula.cuda.schedule.stores import finish_stores, rearrange_stores, stream_stores
@@ -65,12 +65,16 @@ def budgets(kernel: ir.Kernel, feeds: list[Feed], gpu: Gpu) -> Iterator[Budget]:
     asked = max(feed.loop.stages for feed in feeds if feed.loop)
     deepest = max(asked, _USUAL_STAGES, min(_IN_FLIGHT_BYTES // per_stage, _MOST_STAGES))
     needed = registers_needed(kernel.body)
-    if not any(map(is_wgmma, ir.walk(kernel.body))) and per_stage < _LARGE_STAGE_BYTES:
-        # Small products wait for latencies, which only many resident warps hide. A short loop gains nothing more.
-        if any(most_trips(feed.loop) > _SHORT_LOOP for feed in feeds if feed.loop):
-            room = min(_LIGHT_RING_BYTES, _LIGHT_RING_BYTES_PER_THREAD * kernel.threads)
-            stages = min(max(asked, room // per_stage), _MOST_STAGES)
-            yield from (Budget(1, count, 0, persistent=False, light=True) for count in range(stages, 1, -1))
+    is_short = all(most_trips(feed.loop) <= _SHORT_LOOP for feed in feeds if feed.loop)
+    # Small products wait for latencies, which only many resident warps hide.
+    is_small = not any(map(is_wgmma, ir.walk(kernel.body))) and per_stage < _LARGE_STAGE_BYTES
+    # What persistence keeps from one tile to the next would add to the spills.
+    if is_short and (is_small or needed > MOST_REGISTERS):
+        return
+    if is_small:
+        room = min(_LIGHT_RING_BYTES, _LIGHT_RING_BYTES_PER_THREAD * kernel.threads)
+        stages = min(max(asked, room // per_stage), _MOST_STAGES)
+        yield from (Budget(1, count, 0, persistent=False, light=True) for count in range(stages, 1, -1))
         return
 
     def fitting(blocks: int, fewest: int, most: int, slots: tuple[int, ...]) -> Iterator[Budget]:
