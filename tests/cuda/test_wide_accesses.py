@@ -7,6 +7,7 @@ import tegula.tilelang as tilelang
 import tegula.tilelang.language as T
 import tegula.triton as triton
 import tegula.triton.language as tl
+from tegula import ir
 
 pytestmark = pytest.mark.targets("emulator", "cuda")
 
@@ -202,3 +203,20 @@ def test_a_gather_of_wrapping_rows(shift, width, device):
     assert torch.equal(out, torch.where(keys[:, None] >= 0, table.flatten()[places], -1.0))
     source = triton.jit(wrapped_rows.fn).warmup(table, keys, out, shift, width, 64, grid=(1,)).asm["source"]
     assert f"tg_move_{16 if width % 4 == 0 else 8}_in(&table" in source
+
+
+@pytest.mark.parametrize("runs", [11, 13, 26])
+def test_a_count_with_few_divisors_still_keeps_many_loads_in_flight(runs, lower, device):
+    size = runs * 512
+
+    @T.prim_func
+    def kernel(x: T.Tensor((size,), "float32"), y: T.Tensor((size,), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(size):
+                y[i] = x[i] + 1
+
+    held = [buffer.size for buffer in ir.buffers(lower(kernel).kernel.body) if buffer.scope is ir.Scope.LOCAL]
+    assert max(held) >= 11 * 4
+    x, y = torch.randn(size, device=device), torch.zeros(size, device=device)
+    tilelang.compile(kernel)(x, y)
+    assert torch.equal(y, x + 1)

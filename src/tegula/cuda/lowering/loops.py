@@ -104,7 +104,11 @@ def _lower(nest: Nest, body: ir.Block, facts: Facts, first_copy: ir.Expr, asynch
     else:
         has_loops = any(isinstance(stmt, ir.For | ir.While) for stmt in ir.walk(body))
         run = prod(digit.extent for digit in nest.digits if digit.stride == 1)
-        chunks, digits = nest.in_chunks(min(_CHUNK_TRIPS, run if has_loops else run * _CHUNK_ACCESSES))
+        most = min(_CHUNK_TRIPS, run if has_loops else run * _CHUNK_ACCESSES)
+        chunks, digits = nest.in_chunks(most)
+        if not has_loops and 4 * prod(digit.extent for digit in digits) <= most:
+            # A count such as 11 or 26 has only tiny divisors below the limit, which would leave few loads in flight.
+            chunks, digits = nest.in_chunks(3 * most)
         unroll = not has_loops and prod(digit.extent for digit in chunks.digits) <= _MOST_UNROLLED_CHUNKS
     with chunks.points(unroll) as point:
         chunk = replace(nest, origin=point, digits=digits)
