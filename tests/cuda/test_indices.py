@@ -175,3 +175,20 @@ def test_masks_are_compared_in_32_bits(last, columns, launched, device):
     nodes = ir.nodes(*(expr for stmt in ir.walk(kernel.kernel.body) for expr in ir.expressions(stmt)))
     tests = [node for node in nodes if isinstance(node, ir.Apply) and node.op in ("lt", "le")]
     assert {test.args[0].dtype for test in tests} == {ir.INT32}
+
+
+@triton.jit
+def counted(x, out, n, SHIFT: tl.constexpr):
+    at = tl.arange(0, 1024)
+    tl.store(out + at, tl.load(x + at, mask=at < n, other=0) + (at + SHIFT < n).to(tl.float16) + (at >= n - SHIFT) * 2)
+
+
+@pytest.mark.parametrize("shift", [0, 3, -5])
+@pytest.mark.parametrize("n", [0, 520, 523, 1024])
+def test_neighbours_share_a_comparison_only_where_the_bound_allows(n, shift, launched, device):
+    x, out = torch.full((1024,), 4.0, device=device).half(), torch.zeros(1024, device=device).half()
+    kernel = launched(lambda: counted[(1,)](x, out, n, shift))
+    at = torch.arange(1024, device=device)
+    assert torch.equal(out, ((at < n) * 4 + (at + shift < n) + (at >= n - shift) * 2).half())
+    nodes = ir.nodes(*(expr for stmt in ir.walk(kernel.kernel.body) for expr in ir.expressions(stmt)))
+    assert any(ir.Const(-8, ir.INT32) in node.args for node in nodes if isinstance(node, ir.Apply)) == (n % 8 == 0)

@@ -179,6 +179,15 @@ class Context:
                 return all(self.assume_multiple(operand, power) for operand in operands)
         return False
 
+    def known_multiple(self, expr: ir.Expr, most: int) -> int:
+        """The largest power of two, up to `most`, that divides an integer by its range or by the guards so far."""
+        if isinstance(expr, ir.Apply) and expr.op == "cast" and expr.args[0].dtype.is_integer:
+            return self.known_multiple(expr.args[0], most)
+        power = most
+        while expr.range.multiple % power and not self.guards.get(simplify(ir.equal(expr % power, 0))):
+            power //= 2
+        return power
+
     def _ask(self, guard: Guard) -> bool:
         if guard not in self.guards:
             self.guards[guard] = self.witness is None or self.witness.satisfies(guard)

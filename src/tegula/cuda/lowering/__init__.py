@@ -32,7 +32,7 @@ def to_threads(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     lowering = _Lowering(kernel, warp)
     lowering.block(frame, kernel.body, Facts.of(kernel))
     body = roll_oversized(flatten_buffers(b.finish(), frame, lowering.thread_numbers), context)
-    lowered = against_constants(clean(guard_bounds(replace(kernel, body=body))))
+    lowered = against_constants(clean(guard_bounds(replace(kernel, body=body))), context)
     if warp in ir.free_vars(lowered.body):
         # A shuffle tells the C compiler that all lanes agree, so that it may use the warp's uniform registers.
         uniform = ir.Call("shuffle", (ir.Const(-1, ir.UINT32), thread // WARP, ir.ZERO, ir.Const(WARP)), ("idx",), warp)

@@ -60,7 +60,9 @@ def allowance(gpu: Gpu, consumers: int, blocks: int, needed: int) -> Allowance:
         return Allowance(launch, launch, launch)
 
     def share(producer: int) -> Allowance:
-        return Allowance(launch, producer, min((launch * threads - producer * WARPGROUP) // consumers // 8 * 8, MOST_REGISTERS))
+        return Allowance(
+            launch, producer, min((launch * threads - producer * WARPGROUP) // consumers // 8 * 8, MOST_REGISTERS)
+        )
 
     roomy = share(_PRODUCER_ROOMY)
     return roomy if needed + 8 <= roomy.consumer else share(_PRODUCER_LEAST)
