@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from tegula import ir
-from tegula.codegen import intrinsics, syntax, user_wgmma
+from tegula.codegen import intrinsics, memory, syntax, user_wgmma
 from tegula.codegen.library import GPU_FILES, PROVIDED_HEADERS, Library, identifiers
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
@@ -16,6 +17,7 @@ from tegula.codegen.syntax import Code, Level, c_type, storage_type
 
 SUPPORT = Path(__file__).with_name("support")
 
+_ACROSS_LANES = ("shuffle", "vote", "ballot", "match_any")
 _USER_TYPES = {
     ir.FLOAT16: "half_t",
     ir.BFLOAT16: "bfloat16_t",
@@ -51,6 +53,19 @@ def _user_library() -> Library:
     return Library(SUPPORT / "user.h")
 
 
+def _lanes_may_part(kernel: ir.Kernel) -> bool:
+    """Whether lanes that shuffle may have left a loop around an atomic one by one.
+
+    ptxas takes an aligned barrier as a promise that the warp is whole, and then leaves the shuffles near it unguarded.
+    """
+    statements = list(ir.walk(kernel.body))
+    waiting = (inner for stmt in statements if isinstance(stmt, ir.While) for inner in ir.walk((stmt,)))
+    loops = any(isinstance(stmt, ir.Atomic) for stmt in waiting) or any(
+        isinstance(stmt, ir.Atomic) and (memory.atomic_type(stmt) is None or stmt.op == "cas") for stmt in statements
+    )
+    return loops and any(isinstance(stmt, ir.Call) and stmt.name in _ACROSS_LANES for stmt in statements)
+
+
 class CudaPrinter(Printer):
     """Prints the `__global__` function, and notes which intrinsics it calls."""
 
@@ -61,6 +76,7 @@ class CudaPrinter(Printer):
         calls = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
         totals = (arg for call in calls if call.name in ("wgmma_ss", "wgmma_rs") for arg in call.args[:1])
         self._accumulators = {total.buffer.root for total in totals if isinstance(total, ir.Address)}
+        self._lanes_may_part = _lanes_may_part(kernel)
         self.external_calls: list[str] = []
         self.names.reserve(symbol(kernel), *_USER_TYPES.values())
 
@@ -103,8 +119,12 @@ class CudaPrinter(Printer):
         code = super().spell(node, operands)
         return Code(f"&{code}", Level.PREFIX) if node in self._maps else code
 
+    def variant(self, stmt: ir.Call) -> intrinsics.Variant:
+        apart = self._lanes_may_part and stmt.name in ("sync_threads", "barrier_sync")
+        return intrinsics.variant(replace(stmt, params=("apart",)) if apart else stmt)
+
     def call(self, stmt: ir.Call) -> None:
-        variant = intrinsics.variant(stmt)
+        variant = self.variant(stmt)
         self.variants[variant.function] = variant
         self.finish_call(syntax.call(variant.function, *self.arguments(stmt.args)), stmt.result)
 

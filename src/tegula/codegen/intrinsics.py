@@ -90,13 +90,12 @@ def _require(call: ir.Call, what: str, value: Any, allowed: tuple[Any, ...]) -> 
 
 # Barriers, clocks and warps.
 
-for _name in ("sync_threads", "sync_threads_and", "sync_threads_or", "sync_threads_count", "sync_warp", "grid_sync"):
+for _name in ("sync_threads_and", "sync_threads_or", "sync_threads_count", "sync_warp", "grid_sync"):
     _plain(_name)
 for _name in ("shuffle", "vote", "ballot", "match_any", "active_mask", "elect"):
     _plain(_name)
 _plain("grid_dependency_wait")
 _plain("grid_dependency_launch")
-_plain("barrier_sync", "bar.sync $id, $count;", "u32 id, u32 count")
 _plain("barrier_arrive", "bar.arrive $id, $count;", "u32 id, u32 count")
 _plain("cluster_sync", "barrier.cluster.arrive; barrier.cluster.wait;")
 _plain("cluster_arrive", "barrier.cluster.arrive;")
@@ -107,6 +106,17 @@ _plain("global_timer", "mov.u64 $nanoseconds, %globaltimer;", "=u64 nanoseconds"
 _plain("nanosleep", "nanosleep.u32 $nanoseconds;", "u32 nanoseconds")
 _plain("dp4a")
 _plain("byte_permute")
+
+
+@_rule
+def _sync_threads(call: ir.Call, apart: str = "") -> _Form:
+    """With `apart`, a warp's lanes need not arrive together."""
+    return _Form(apart, "barrier.sync 0;" if apart else None, constants=())
+
+
+@_rule
+def _barrier_sync(call: ir.Call, apart: str = "") -> _Form:
+    return _Form(apart, f"{'barrier' if apart else 'bar'}.sync $id, $count;", "u32 id, u32 count", constants=())
 
 
 @_rule

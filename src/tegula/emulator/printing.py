@@ -133,7 +133,7 @@ class _HostPrinter(CudaPrinter):
             self.line("if (tg_attention) tg_attend();", located=False)
 
     def call(self, stmt: ir.Call) -> None:
-        self.intrinsic_names[intrinsics.variant(stmt).function] = stmt.name
+        self.intrinsic_names[self.variant(stmt).function] = stmt.name
         super().call(stmt)
 
     def asm(self, stmt: ir.Asm) -> None:
