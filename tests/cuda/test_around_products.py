@@ -24,7 +24,7 @@ def series(x, out, PRECISION: tl.constexpr):
     tl.store(out + at, tl.dot(square * 0.5, base, input_precision=PRECISION))
 
 
-@pytest.mark.parametrize(("precision", "error"), [("tf32", 3e-3), ("tf32x3", 2e-6), ("ieee", 1e-6)])
+@pytest.mark.parametrize(("precision", "error"), [("tf32", 3e-3), ("tf32x3", 2e-6), ("bf16x3", 3e-5), ("ieee", 1e-6)])
 def test_chained_float32_products_stay_in_registers(precision, error, launched, device):
     x, out = torch.randn(32, 32, device=device), torch.zeros(32, 32, device=device)
     kernel = launched(lambda: series[(1,)](x, out, precision, num_warps=2))
@@ -34,10 +34,29 @@ def test_chained_float32_products_stay_in_registers(precision, error, launched, 
     assert "through shared memory" not in kernel.remarks
 
 
-def test_tf32x3_keeps_an_infinity(device):
+@triton.jit
+def doubled_product(x, y, out, K: tl.constexpr, PRECISION: tl.constexpr):
+    i, k = tl.arange(0, 32), tl.arange(0, K)
+    left, right = tl.load(x + i[:, None] * K + k[None, :]) * 2, tl.load(y + k[:, None] * 32 + i[None, :])
+    tl.store(out + i[:, None] * 32 + i[None, :], tl.dot(left, right, input_precision=PRECISION))
+
+
+@pytest.mark.parametrize(
+    ("precision", "depth", "error"),
+    [("tf32x3", 32, 1e-6), ("bf16x3", 32, 2e-5), ("bf16x6", 32, 1e-6), ("bf16x3", 24, 1e-6)],
+)
+def test_split_products_of_a_computed_operand(precision, depth, error, device):
+    x, y, out = (torch.randn(shape, device=device) for shape in ((32, depth), (depth, 32), (32, 32)))
+    doubled_product[(1,)](x, y, out, depth, precision, num_warps=1)
+    exact = 2 * x.double() @ y.double()
+    assert (out - exact).norm() < error * exact.norm()
+
+
+@pytest.mark.parametrize("precision", ["tf32x3", "bf16x6"])
+def test_split_products_keep_an_infinity(precision, device):
     x, out = torch.ones(32, 32, device=device), torch.zeros(32, 32, device=device)
     x[3, 5] = float("inf")
-    series[(1,)](x, out, "tf32x3", num_warps=2)
+    series[(1,)](x, out, precision, num_warps=2)
     assert torch.equal(out, torch.linalg.matrix_power(x, 3) / 2)
 
 

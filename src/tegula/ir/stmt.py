@@ -136,8 +136,8 @@ class Print(Stmt):
     """Print one line: text as it stands, and values in the usual form for their type."""
 
     parts: tuple[str | Expr, ...]
-    forms: tuple[int | Literal["hex"], ...] = ()
-    """For the first values, the least width or hexadecimal bits."""
+    forms: tuple[int | Literal["hex", "hex-float"], ...] = ()
+    """For the first values: the least width, hexadecimal bits, or C's hexadecimal form of a float."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -287,6 +287,8 @@ class Matmul(TileOp):
     """The instruction family, once the GPU back end has chosen it."""
     warps: tuple[int, int] = (1, 1)
     """With `unit`: how many warps share the rows of `c`, and how many its columns."""
+    bf16: Literal[0, 3, 6] = 0
+    """With three tf32 products and K in 16s: how many of bfloat16 may stand for them. Three keep 16 bits, six all."""
 
 
 @dataclass(frozen=True, eq=False)

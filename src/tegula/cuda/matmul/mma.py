@@ -6,12 +6,11 @@ from tegula import ir
 from tegula.cuda.frame import Frame
 from tegula.cuda.matmul import shapes
 from tegula.cuda.matmul.shapes import COLUMNS, ROWS
+from tegula.cuda.matmul.terms import in_parts, terms_of
 from tegula.cuda.matmul.tiling import runs_along_rows, starts_at_multiple
 from tegula.hardware.devices import WARP
 
 Offsets = tuple[ir.Expr, ir.Expr]
-_TERMS = [(2, 1), (1, 2), (0, 0)]
-"""Which of `_in_parts` of A and of B are multiplied for tf32x3, the small terms first."""
 
 
 def lower_mma(frame: Frame, product: ir.Matmul) -> None:
@@ -27,43 +26,38 @@ def lower_mma(frame: Frame, product: ir.Matmul) -> None:
 
     with b.when(~product.accumulate), b.unrolled("r", total.size) as r:
         b.store(total.at(r), 0)
-    kind, pairs = (f"m{ROWS}n{COLUMNS}k{depth}", *shapes.type_names(product)), shapes.takes_pairs(product)
-    with b.unrolled("k", steps) as k:
-        left = b.allocate(f"{a.buffer.name}_piece", a.buffer.dtype, (tiles_m * half,))
-        with b.unrolled("m", tiles_m) as m:
-            if a.buffer.scope is ir.Scope.SHARED:
-                corner = first_row + m * (ROWS * down), k * depth
-                _load_matrices(frame, a, left.at(m * half), corner, 4, down_first=True)
-            elif pairs:
-                with b.unrolled("r", half) as r:
-                    place = (m * steps + k) * half + r % 2 * 2 + r // 2
-                    b.store(left.at(m * half + r), frame.registers(a.buffer)[place])
-        lefts = _in_parts(frame, left) if product.tf32 == 3 else [left]
-        right = b.allocate(f"{product.b.buffer.name}_piece", product.b.buffer.dtype, (together * half // 2,))
+    # A product of bfloat16 parts is twice as deep as one of tf32, and so takes two steps at once.
+    span, pairs = 2 if product.bf16 else 1, shapes.takes_pairs(product)
+    names = ("f32", "bf16", "bf16") if product.bf16 else shapes.type_names(product)
+    as_held = a.buffer.scope is ir.Scope.FRAGMENT and not pairs and product.tf32 != 3
+    with b.unrolled("k", steps // span) as k:
+        left = b.allocate(f"{a.buffer.name}_piece", a.buffer.dtype, (span * tiles_m * half,))
+        for s in range(0 if as_held else span):
+            with b.unrolled("m", tiles_m) as m:
+                first, step = (s * tiles_m + m) * half, k * span + s
+                if a.buffer.scope is ir.Scope.SHARED:
+                    corner = first_row + m * (ROWS * down), step * depth
+                    _load_matrices(frame, a, left.at(first), corner, 4, down_first=True)
+                else:
+                    with b.unrolled("r", half) as r:
+                        place = (m * steps + step) * half + (r % 2 * 2 + r // 2 if pairs else r)
+                        b.store(left.at(first + r), frame.registers(a.buffer)[place])
+        lefts = in_parts(b, product, left)
+        right = b.allocate(f"{product.b.buffer.name}_piece", product.b.buffer.dtype, (span * together * half // 2,))
         with b.unrolled("n", tiles_n // together) as n:
-            corner = first_column + n * (together * COLUMNS), k * depth
-            _load_matrices(frame, product.b.transposed(), right.at(0), corner, 2 * together, False, pairs)
-            rights = _in_parts(frame, right) if product.tf32 == 3 else [right]
-            for own, other in _TERMS if product.tf32 == 3 else [(0, 0)]:
+            for s in range(span):
+                corner = first_column + n * (together * COLUMNS), (k * span + s) * depth
+                to = right.at(s * together * half // 2)
+                _load_matrices(frame, product.b.transposed(), to, corner, 2 * together, False, pairs)
+            rights = in_parts(b, product, right)
+            for own, other in terms_of(product):
                 with b.unrolled("m", tiles_m) as m, b.unrolled("side", together) as side:
-                    held = lefts[own].at(m * half)
-                    if a.buffer.scope is ir.Scope.FRAGMENT and not pairs:
+                    held = lefts[own].at(m * (span * half))
+                    if as_held:
                         held = frame.registers(a.buffer).at((m * steps + k) * half)
                     sums = total.at((m * tiles_n + n * together + side) * 4)
-                    b.call("mma", sums, held, rights[other].at(side * (half // 2)), params=kind)
-
-
-def _in_parts(frame: Frame, values: ir.Buffer) -> list[ir.Buffer]:
-    """Each float32 as its nearest tf32; that again; and the rest. The last two are zero where it is not finite."""
-    b = frame.b
-    parts = [b.allocate(f"{values.name}_{name}", ir.FLOAT32, values.extents) for name in ("high", "finite", "low")]
-    with b.unrolled("r", values.size) as r:
-        high = b.call_for(ir.FLOAT32, "to_tf32", values[r])
-        finite = ir.apply("isfinite", high)
-        b.store(parts[0].at(r), ir.select(finite, high, values[r]))
-        b.store(parts[1].at(r), ir.select(finite, high, 0.0))
-        b.store(parts[2].at(r), ir.select(finite, values[r] - high, 0.0))
-    return parts
+                    piece = rights[other].at(side * (span * half // 2))
+                    b.call("mma", sums, held, piece, params=(f"m{ROWS}n{COLUMNS}k{span * depth}", *names))
 
 
 def _load_matrices(

@@ -68,7 +68,7 @@ def _counted(stmt: ir.Stmt, threads: int) -> Work:
 
 def _product(product: ir.Matmul) -> Work:
     (rows, depth), columns, (down, across) = product.a.shape, product.c.shape[1], product.warps
-    dtype, passes = product.a.buffer.dtype, max(product.tf32, 1)
+    dtype, passes = product.a.buffer.dtype, product.bf16 / 2 or max(product.tf32, 1)
     flops = 2 * rows * columns * depth * dtype.bits / 16 * passes
     left = rows * across if product.a.buffer.scope is ir.Scope.SHARED else 0
     if product.unit == "wgmma":  # each instruction reads all of its columns of B for 64 rows

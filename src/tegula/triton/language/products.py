@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 from tegula import ir
 from tegula.triton import knobs
@@ -15,9 +18,17 @@ from tegula.triton.language import shapes
 
 __all__ = ["dot", "dot_scaled"]
 
-_Tf32 = Literal[0, 1, 3]
-_TF32_PRODUCTS: dict[str, _Tf32] = {"tf32": 1, "tf32x3": 3, "ieee": 0, "bf16x3": 3, "bf16x6": 0}
-"""For each precision, a way that is at least as exact."""
+_Product = Callable[[tensor, tensor, tensor | None], tensor]
+_PRECISIONS: dict[str, dict[str, Any]] = {
+    "tf32": {"tf32": 1},
+    "tf32x3": {"tf32": 3},
+    "ieee": {},
+    "bf16x3": {"tf32": 3, "bf16": 3},
+    "bf16x6": {"tf32": 3, "bf16": 6},
+}
+"""Each as the fields of an `ir.Matmul`."""
+_BFLOAT16_DEPTH, _FLOAT8_DEPTH = 16, 32
+"""Of one instruction of the tensor cores."""
 _FORMATS = {"e4m3": types.float8e4nv, "e5m2": types.float8e5, "bf16": types.bfloat16, "fp16": types.float16}
 
 
@@ -44,13 +55,15 @@ def dot(
     kind, shape = _result_type(a.dtype, b.dtype, out_dtype), [*a.shape[:-1], b.shape[-1]]
     if acc is not None and acc.type != types.block_type(kind, shape):
         raise ValueError(f"the accumulator must be {kind}{shape}, not {acc!r}")
-    tf32 = _TF32_PRODUCTS[_precision(input_precision, allow_tf32)] if a.dtype.is_fp32() else 0
-    if acc is not None and a.dtype.is_fp8() and max_num_imprecise_acc is not None:
-        # The tensor cores sum 8-bit floats with fewer bits than an addition does.
-        return acc + dot(a, b, out_dtype=out_dtype)
-    if len(shape) == 2:
-        return _product(a, b, acc, kind, tf32)
-    return _batched(a, b, acc, kind, tf32)
+    product: _Product = partial(_product, kind=kind)
+    if a.dtype.is_fp32():
+        precision = _precision(input_precision, allow_tf32)
+        if precision.startswith("bf16") and a.shape[-1] % _BFLOAT16_DEPTH:
+            precision = "tf32x3" if precision == "bf16x3" else "ieee"
+        product = partial(product, **_PRECISIONS[precision])
+    elif a.dtype.is_fp8() and max_num_imprecise_acc is not None:
+        product = partial(_product_in_runs, kind=kind, longest=max_num_imprecise_acc)
+    return product(a, b, acc) if len(shape) == 2 else _batched(a, b, acc, product)
 
 
 def _precision(input_precision: str | None, allow_tf32: bool | None) -> str:
@@ -58,8 +71,8 @@ def _precision(input_precision: str | None, allow_tf32: bool | None) -> str:
         input_precision = knobs.language.fp32_default or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
     elif allow_tf32 is not None:
         raise ValueError("give only one of input_precision and allow_tf32")
-    if input_precision.lower() not in _TF32_PRODUCTS:
-        raise ValueError(f"input_precision must be one of {', '.join(_TF32_PRODUCTS)}, not {input_precision!r}")
+    if input_precision.lower() not in _PRECISIONS:
+        raise ValueError(f"input_precision must be one of {', '.join(_PRECISIONS)}, not {input_precision!r}")
     return input_precision.lower()
 
 
@@ -98,18 +111,35 @@ def _filled(matrix: tensor, name: str) -> ir.Region:
     return fragment.region
 
 
-def _product(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: _Tf32) -> tensor:
-    trace, shape = current(), (a.shape[0], b.shape[1])
-    left, right = _operand(a), _operand(b)
+def _product(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, **precision: Any) -> tensor:
+    return _multiplied(_operand(a), _operand(b), acc, kind, **precision)
+
+
+def _product_in_runs(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, longest: int) -> tensor:
+    """The tensor cores sum 8-bit floats with fewer bits than an addition does, so they get only so many terms."""
+    left, right, depth = _operand(a), _operand(b), a.shape[1]
+    run = max(longest // _FLOAT8_DEPTH, 1) * _FLOAT8_DEPTH
+    for start in range(0, depth, run):
+        size = min(run, depth - start)
+        columns = replace(left, corner=left.at(0, start), shape=(a.shape[0], size))
+        rows = replace(right, corner=right.at(start, 0), shape=(size, b.shape[1]))
+        part = _multiplied(columns, rows, None, kind)
+        acc = part if acc is None else tile.settled(acc + part)
+    assert acc is not None
+    return acc
+
+
+def _multiplied(left: ir.Region, right: ir.Region, acc: tensor | None, kind: types.dtype, **precision: Any) -> tensor:
+    trace, shape = current(), (left.shape[0], right.shape[1])
     if acc is None:
         c = trace.allocate(trace.name, kind.stored, shape, ir.Scope.FRAGMENT).region
     else:
         c = _filled(acc, trace.name)
-    trace.emit(ir.Matmul(left, right, c, ir.FALSE if acc is None else ir.TRUE, tf32))
+    trace.emit(ir.Matmul(left, right, c, ir.FALSE if acc is None else ir.TRUE, **precision))
     return from_expr(c.buffer[trace.coordinates(shape)], shape)
 
 
-def _batched(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: _Tf32) -> tensor:
+def _batched(a: tensor, b: tensor, acc: tensor | None, product: _Product) -> tensor:
     batch = a.shape[:-2]
 
     def matrix(value: tensor, index: int) -> tensor:
@@ -120,7 +150,7 @@ def _batched(a: tensor, b: tensor, acc: tensor | None, kind: types.dtype, tf32: 
     place = shapes.linear_index(current().coordinates(shape)[:-2], batch)
     element: ir.Expr | None = None
     for index in range(prod(batch)):
-        part = _product(matrix(a, index), matrix(b, index), None if acc is None else matrix(acc, index), kind, tf32)
+        part = product(matrix(a, index), matrix(b, index), None if acc is None else matrix(acc, index))
         element = part.expr if element is None else ir.select(ir.equal(place, index), part.expr, element)
     assert element is not None
     return tile.settled(from_expr(element, shape))
@@ -151,6 +181,8 @@ def _unscaled(codes: tensor, scale: Any, form: str, inner: int, packed: int, wor
     if form != "e2m1" and form not in _FORMATS:
         raise ValueError(f"the format must be e2m1 or one of {', '.join(_FORMATS)}, not {form!r}")
     codes = tile.settled(reinterpreted(codes, _FORMATS.get(form, types.uint8)))
+    if scale is None and codes.expr.dtype is working:
+        return codes
     shape = shapes.replaced(codes.shape, packed % len(codes.shape), codes.shape[packed] * (1 + (form == "e2m1")))
     at = list(current().coordinates(shape))
     if form == "e2m1":
