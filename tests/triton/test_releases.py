@@ -270,6 +270,46 @@ def test_scaled_products(device, formats, group, along_k):
     )
 
 
+@triton.jit
+def scaled_sum(a, b, scales, out, N: tl.constexpr, trips):
+    m, n, k, group = tl.arange(0, 64), tl.arange(0, N), tl.arange(0, 128), tl.arange(0, 8)
+    total = tl.zeros((64, N), tl.float32)
+    for trip in range(trips):
+        left = tl.load(a + m[:, None] * 256 + trip * 128 + k[None, :])
+        right = tl.load(b + n[None, :] * 256 + trip * 128 + k[:, None])
+        scale = tl.load(scales + n[:, None] * 16 + trip * 8 + group[None, :])
+        total = tl.dot_scaled(left, None, "e2m1", right, scale, "e2m1", total)
+    tl.store(out + m[:, None] * N + n[None, :], total)
+
+
+@pytest.mark.targets("cuda", "cuda:sm_80", "emulator")
+@pytest.mark.parametrize("columns", [64, 128])
+def test_a_large_scaled_operand_is_unpacked_into_shared_memory(device, columns):
+    a, b = MXFP4Tensor(size=(64, 512)).random(), MXFP4Tensor(size=(columns, 512)).random()
+    scales, out = torch.randint(126, 129, (columns, 16), dtype=torch.uint8), torch.zeros(64, columns, device=device)
+    operands = (tensor.to(device) for tensor in (a.to_packed_tensor(1), b.to_packed_tensor(1), scales))
+    kernel = scaled_sum[(1,)](*operands, out, columns, 2)
+    factors = (2.0 ** (scales.float() - 127)).repeat_interleave(32, 1)
+    assert torch.equal(out.cpu(), a.to(torch.float32) @ (b.to(torch.float32) * factors).T)
+    assert kernel.n_spills == 0
+
+
+@triton.jit
+def in_short_runs(a, b, out, LONGEST: tl.constexpr):
+    i, k = tl.arange(0, 64), tl.arange(0, 96)
+    left, right = tl.load(a + i[:, None] * 96 + k[None, :]), tl.load(b + i[None, :] * 96 + k[:, None])
+    tl.store(out + i[:, None] * 64 + i[None, :], tl.dot(left, right, max_num_imprecise_acc=LONGEST))
+
+
+@pytest.mark.parametrize("longest", [32, 64])
+def test_small_terms_survive_in_runs_of_their_own(device, longest):
+    """Beside 2^16, Hopper's tensor cores drop a product of 2^-4."""
+    a = torch.cat([torch.full((64, 1), 256.0), torch.zeros(64, 63), torch.full((64, 32), 0.25)], 1)
+    a, out = a.to(torch.float8_e4m3fn).to(device), torch.zeros(64, 64, device=device)
+    in_short_runs[(1,)](a, a, out, longest)
+    assert (out == 65538).all()
+
+
 def test_four_bit_floats_round_to_even_and_pack():
     codes = MXFP4Tensor(torch.tensor([[0.25, 0.75, -1.25, 2.5, 3.5, 5, -0.0], [1e9, 0.26, 1.75, 5.1, -6, 0.5, 1]]))
     assert codes.to(torch.float32).tolist() == [[0, 1, -1, 2, 4, 4, 0], [6, 0.5, 2, 6, -6, 0.5, 1]]

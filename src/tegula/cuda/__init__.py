@@ -11,6 +11,7 @@ from tegula.cuda.lowering import to_threads
 from tegula.cuda.lowering.calls import check_calls
 from tegula.cuda.matmul.choose import choose_instructions
 from tegula.cuda.matmul.operands import place_operands
+from tegula.cuda.matmul.packed import stage_packed_operands
 from tegula.cuda.matmul.transpose import transpose_products
 from tegula.cuda.prepare.given_layouts import fit_given_layouts, sink_own_conditions
 from tegula.cuda.prepare.groups import scope_threads
@@ -47,6 +48,7 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
         partial(scope_threads, context=context),
         fit_given_layouts,
         partial(transpose_products, gpu=gpu, context=context),
+        partial(stage_packed_operands, context=context),
         partial(place_operands, context=context),
         clean,
         partial(choose_instructions, gpu=gpu, context=context),  # anchors the layouts

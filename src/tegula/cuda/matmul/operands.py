@@ -77,7 +77,7 @@ def shared_twin(buffer: ir.Buffer, shape: tuple[int, ...], transposed: bool) -> 
     return twin.region.transposed() if transposed else twin.region
 
 
-def _through(region: ir.Region, twin: ir.Region) -> ir.Region:
+def through(region: ir.Region, twin: ir.Region) -> ir.Region:
     """The part of a twin that stands for a region of its fragment."""
     return ir.Region(twin.at(*region.corner.args), region.shape, tuple(twin.axes[axis] for axis in region.axes))
 
@@ -133,7 +133,7 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
     def redirect(stmt: ir.Stmt) -> ir.Stmt | list[ir.Stmt]:
         if not isinstance(stmt, ir.Matmul):
             return rewritten.get(stmt, stmt)
-        a, b = (_through(side, twins[side.buffer]) if side.buffer in twins else side for side in (stmt.a, stmt.b))
+        a, b = (through(side, twins[side.buffer]) if side.buffer in twins else side for side in (stmt.a, stmt.b))
         return [replace(stmt, a=a, b=b), *rewritten.get(stmt, [])[1:]]
 
     return ir.transform(body, redirect)
@@ -141,7 +141,7 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
 
 def load_into(load: ir.Stmt, twin: ir.Region) -> ir.Stmt:
     if isinstance(load, ir.Copy):
-        return replace(load, target=_through(load.target, twin))
+        return replace(load, target=through(load.target, twin))
     assert isinstance(load, ir.Parallel)
     *lets, store = load.body
     assert isinstance(store, ir.Store)
