@@ -1,5 +1,6 @@
 """The host side: specialization, arguments, freshness, and what a launch returns."""
 
+import shutil
 import types
 
 import numpy as np
@@ -148,6 +149,32 @@ def test_compiling_for_a_signature():
     assert "__global__" in kernel_source(put, "*fp16, i32:16, 4", "cuda:sm_80")
     with pytest.raises(tegula.ArgumentError, match="'float', for `value`"):
         kernel_source(put, "*fp16, float", "cpu")
+
+
+def test_repr_names_the_compiled_kernel():
+    @triton.jit(repr=lambda given: f"fill_{given.signature['out']}_{given.constants['step']}x{given.constants['N']}")
+    def fill(out, step, N: tl.constexpr):
+        tl.store(out + tl.arange(0, N) * step, 7)
+
+    with use_target("emulator"):
+        kernel = fill[(1,)](out := torch.zeros(4), 1, 4)
+    assert out.tolist() == [7] * 4
+    assert kernel.name == "fill__fp32_1x4" and ".entry fill_fp32_1x4" in kernel.asm["ptx"]
+
+
+@pytest.mark.skipif(not shutil.which("nvdisasm"), reason="no nvdisasm")
+def test_machine_code_can_be_read():
+    kernel = triton.compile(ASTSource(put, {"out": "*fp16", "value": "i32"}, {"SCALE": 4}), GPUTarget("cuda", 80))
+    assert "STG.E.U16" in kernel.asm["sass"] and "sass" not in kernel.asm
+
+
+def test_subnormals_survive_without_reflect_ftz(device):
+    @triton.jit
+    def powers(x):
+        tl.store(x, tl.sqrt(tl.exp2(tl.load(x))))
+
+    powers[(1,)](x := torch.tensor([-130.0], device=device), enable_reflect_ftz=False)
+    assert x.item() == 2.0**-65
 
 
 def test_driver_queries():

@@ -393,6 +393,8 @@ def _printed(value: ir.Expr, form: int | str) -> tuple[str, ir.Expr]:
     if form == "hex":
         bits = ir.bitcast(value, ir.integer_type(dtype.bits, signed=False))
         return f"0x%0{dtype.bits // 4}llx", ir.cast(bits, ir.UINT64)
+    if form == "hex-float":
+        return "%a", ir.cast(value, ir.FLOAT64)
     width = form or ""
     if dtype.is_float:
         return f"%{width}f", ir.cast(value, ir.FLOAT64)

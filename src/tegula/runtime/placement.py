@@ -73,6 +73,8 @@ def choose(asked: str | None, devices: list[str], running: bool = True) -> Place
     device = driver.device(index)
     if not running and target.gpu and not can_run(device, target.gpu):
         return Place(target)
+    if not running and not devices and (own := _parse(asked)) and own.gpu:
+        return Place(own, index)  # code that is only to be read or kept is for the architecture that was named
     return Place(Target("cuda", _fit(target.gpu, device)), index)
 
 

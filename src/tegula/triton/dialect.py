@@ -40,6 +40,8 @@ class Dialect:
     """Whether `/` and `%` of 8-bit floats give float32, as those of 16-bit floats do."""
     orders_atomic_tiles: bool = False
     """Whether a tile of atomics acquires and releases for the whole program, as a scalar atomic does."""
+    prints_hex_floats: bool = False
+    """Whether `device_print` with `hex` shows a float as `0x1.8p+0`, rather than as its bits."""
 
 
 TRITON_1 = Dialect(
@@ -63,6 +65,7 @@ DIALECTS = {
         widens_cumprod=True,
         widens_float8_division=True,
         orders_atomic_tiles=True,
+        prints_hex_floats=True,
     ),
 }
 _BUILT_WITH = {(2, 11): "3.6", (2, 13): "3.7", (2, 14): "3.8"}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tegula import ir, runtime
 from tegula.errors import ArgumentError
 from tegula.toolchain import store
+from tegula.toolchain.sass import disassemble
 from tegula.triton import knobs
 from tegula.triton.device import GPUTarget, active
 from tegula.triton.dialect import TRITON_1, Dialect
@@ -41,7 +42,7 @@ class CompiledKernel(metaclass=_WithHooks):
     def __init__(self, specialization: Specialization, binary: runtime.CompiledKernel | None) -> None:
         self._specialization, self._binary = specialization, binary
         self.launcher, self.program = specialization.launcher, specialization.program
-        self.name, self.dialect = self.program.name, specialization.dialect
+        self.name, self.dialect = self.program.kernels[0].name, specialization.dialect
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         are_constant = self._specialization.are_constant
@@ -68,7 +69,7 @@ class CompiledKernel(metaclass=_WithHooks):
 
     @property
     def asm(self) -> Mapping[str, Any]:
-        """The kernel as "ttir" (Tegula's IR), "source" (CUDA C++, or C), "ptx" and "cubin"."""
+        """The kernel as "ttir" (Tegula's IR), "source" (CUDA C++, or C), "ptx", "cubin" and, unlisted, "sass"."""
         return _Stages(self)
 
     @property
@@ -92,6 +93,7 @@ class _Stages(Mapping[str, Any]):
     """Each stage is made when it is asked for."""
 
     def __init__(self, kernel: CompiledKernel) -> None:
+        self._kernel = kernel
         self._stages: dict[str, Callable[[], Any]] = {
             "ttir": partial(_ir_text, kernel.program, kernel.dialect),
             "source": lambda: kernel.binary.source,
@@ -100,7 +102,10 @@ class _Stages(Mapping[str, Any]):
         }
 
     def __getitem__(self, stage: str) -> Any:
-        return self._stages[stage]()
+        return disassemble(self._kernel.binary.gpu_code.cubin) if stage == "sass" else self._stages[stage]()
+
+    def __contains__(self, stage: object) -> bool:
+        return stage in self._stages
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stages)

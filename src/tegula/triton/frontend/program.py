@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tegula import ir
@@ -33,6 +33,7 @@ class LaunchOptions:
     num_stages: int = 3
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
+    enable_reflect_ftz: bool = True
     launch_cooperative_grid: bool = False
     debug: bool | None = None
     ptx_options: str = ""
@@ -42,7 +43,6 @@ class LaunchOptions:
     num_ctas: int = 1
     launch_pdl: bool = False
     sanitize_overflow: bool = True
-    enable_reflect_ftz: bool = True
     clc: bool = False
     sched4reg: bool = False
     min_shared_mem: int | None = None
@@ -70,12 +70,16 @@ def trace_kernel(
     options: LaunchOptions,
     dialect: Dialect,
     unspecialized: Collection[str],
+    label: Callable[[], str],
     is_repeat: bool,
     is_probed: bool = False,
 ) -> Traced:
-    """Build the program for one specialization. A mistake in the kernel is a `CompilationError` at its line."""
-    debug = bool(options.debug)
-    trace = Trace(source.loc, dialect, num_warps=options.num_warps, num_stages=options.num_stages, debug=debug)
+    """Build the program for one specialization. A mistake in the kernel is a `CompilationError` at its line.
+
+    The program has the function's name. Its kernel, which profilers show, has the one that `label` gives.
+    """
+    warps, stages, flushes = options.num_warps, options.num_stages, options.enable_reflect_ftz
+    trace = Trace(source.loc, dialect, num_warps=warps, num_stages=stages, debug=bool(options.debug), flushes=flushes)
     trace.probes = Probes(trace) if is_probed else None
     parameters, arguments, opaque = Parameters(), {}, set()
     try:
@@ -86,6 +90,7 @@ def trace_kernel(
         if is_portable() and options.num_warps & options.num_warps - 1:
             raise CompileError(f"not portable: Triton refuses num_warps={options.num_warps}, which is no power of two")
         check_stages(options.num_stages, source.loc)
+        title = re.sub(r"\W", "_", label())
         with trace.active(), trace.recorder.active(objects_in(tuple(map(key_of, kinds.values())))):
             _ = knobs.language.default_fp_fusion, knobs.language.force_disable_fp_fusion  # they chose the options
             for place, (name, kind) in enumerate(kinds.items()):
@@ -95,7 +100,7 @@ def trace_kernel(
                     opaque |= {var for param in parameters.params[known:] for var in param.vars}
             frame_class()(source, arguments, is_kernel=True).call()
     except BreakpointFound:
-        return trace_kernel(source, kinds, options, dialect, unspecialized, is_repeat, is_probed=True)
+        return trace_kernel(source, kinds, options, dialect, unspecialized, label, is_repeat, is_probed=True)
     except Exception as error:
         mistake = reported(error, source.loc, trace.loc)
         if not isinstance(mistake, CompileError) or is_debugging():
@@ -107,7 +112,7 @@ def trace_kernel(
     name, threads = source.function.__name__, WARP * options.num_warps
     thread, cooperative = ir.index_var("thread", threads), options.launch_cooperative_grid
     kernel = ir.Kernel(
-        name, (x, y, z), (first, second, third), threads, thread, body, cooperative=cooperative, loc=source.loc
+        title, (x, y, z), (first, second, third), threads, thread, body, cooperative=cooperative, loc=source.loc
     )
     params = (*trace.grid, *parameters.params)
     program = ir.Program(name, params, (kernel,), unspecialized=frozenset(opaque), skip_empty=True, loc=source.loc)

@@ -21,10 +21,14 @@ MAX_CALL_DEPTH = 32
 class Trace(shared.Trace):
     """A builder that also knows the kernel's grid, its options, and what the formulas of its tiles are made of."""
 
-    def __init__(self, loc: Loc, dialect: Dialect, *, num_warps: int, num_stages: int, debug: bool) -> None:
+    def __init__(
+        self, loc: Loc, dialect: Dialect, *, num_warps: int, num_stages: int, debug: bool, flushes: bool
+    ) -> None:
         unrolling = Unrolling(MAX_UNROLLED_STEPS, "use range or tl.range")
         super().__init__(loc, unrolling, Inlining(MAX_CALL_DEPTH, "functions"))
         self.dialect, self.num_warps, self.num_stages, self.debug = dialect, num_warps, num_stages, debug
+        self.flushes = flushes
+        """Whether the approximate functions may take a subnormal number for zero."""
         axes = list(zip("xyz", GRID_LIMITS, strict=True))
         self.grid = [ir.Var(f"grid_{axis}", ir.INT32, ir.Range(0, most)) for axis, most in axes]
         self.block_ids = [ir.index_var(f"pid_{axis}", most) for axis, most in axes]

@@ -49,7 +49,10 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
         with tile.elements(value.shape) as coords:
             parts = (*program, " idx ", *_tuple_of(coords), label, pointers.as_number(value).at(coords))
             widths = (0, 0, 0, *(len(str(extent)) for extent in value.shape))
-            trace.emit(ir.Print(parts, (*widths, "hex") if hex or value.buffer else widths))
+            as_float = value.dtype.is_floating() and trace.dialect.prints_hex_floats
+            trace.emit(
+                ir.Print(parts, (*widths, "hex-float" if as_float else "hex") if hex or value.buffer else widths)
+            )
 
 
 def is_debugging() -> bool:

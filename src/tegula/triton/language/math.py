@@ -43,19 +43,23 @@ def _unary(name: str, doc: str, compute: Callable[[ir.Expr], ir.Expr] | None = N
     return method(function)
 
 
+def _approximate(name: str, x: ir.Expr) -> ir.Expr:
+    return maths.fast(name, x) if current().flushes else maths.OF_FLOATS[name].build(x)
+
+
 def _exp(x: ir.Expr) -> ir.Expr:
-    return maths.fast("exp2", x * _log2(_e)) if x.dtype is ir.FLOAT32 else ir.apply("exp", x)
+    return _approximate("exp2", x * _log2(_e)) if x.dtype is ir.FLOAT32 else ir.apply("exp", x)
 
 
 exp = _unary("exp", "e to a power.", _exp)
-exp2 = _unary("exp2", "2 to a power.", partial(maths.fast, "exp2"))
+exp2 = _unary("exp2", "2 to a power.", partial(_approximate, "exp2"))
 log = _unary("log", "The natural logarithm.")
 log2 = _unary("log2", "The logarithm to base 2.")
 sin = _unary("sin", "The sine.")
 cos = _unary("cos", "The cosine.")
-sqrt = _unary("sqrt", "The square root, approximately.", partial(maths.fast, "sqrt"))
+sqrt = _unary("sqrt", "The square root, approximately.", partial(_approximate, "sqrt"))
 sqrt_rn = _unary("sqrt_rn", "The square root, correctly rounded.")
-rsqrt = _unary("rsqrt", "The reciprocal of the square root.", partial(maths.fast, "rsqrt"))
+rsqrt = _unary("rsqrt", "The reciprocal of the square root.", partial(_approximate, "rsqrt"))
 erf = _unary("erf", "The error function.")
 floor = _unary("floor", "Round down.")
 ceil = _unary("ceil", "Round up.")

@@ -53,7 +53,7 @@ def launch(kernel: Specialization, grid: Any, values: Sequence[Any]) -> Compiled
     """Launch, between `launch_enter_hook` and `launch_exit_hook`."""
 
     def get() -> dict[str, Any]:
-        facts = {"name": kernel.program.name, "function": None, "stream": active.get_current_stream()}
+        facts = {"name": kernel.program.kernels[0].name, "function": None, "stream": active.get_current_stream()}
         if kernel.launch_metadata is not None:
             metadata = kernel.compile(*kernel.arguments(grid, *values)).metadata
             facts |= kernel.launch_metadata(grid, metadata, dict(zip(kernel.arg_names, values, strict=True)))

@@ -8,7 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from tegula.errors import ArgumentError, CompileError
@@ -21,7 +21,7 @@ from tegula.triton import dialect, knobs
 from tegula.triton.compiler.compiler import CompiledKernel
 from tegula.triton.errors import UnsupportedLanguageConstruct, as_triton_error
 from tegula.triton.frontend import types
-from tegula.triton.frontend.parameters import Kind, key_of, spelling
+from tegula.triton.frontend.parameters import Constant, Kind, One, key_of, spelling
 from tegula.triton.frontend.program import LaunchOptions, trace_kernel
 from tegula.triton.frontend.statements import inline
 from tegula.triton.frontend.structures import leaves
@@ -175,7 +175,7 @@ class JITFunction(JITCallable, KernelInterface):
             for num, (name, parameter) in enumerate(self.signature.parameters.items())
         ]
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
-        self.launch_metadata = launch_metadata
+        self.launch_metadata, self._repr = launch_metadata, repr
         self.pre_run_hooks: list[Callable[..., Any]] = []
         self._by_key = Specializations[Specialization]()
         self._shortcuts: list[shortcuts.Shortcut] = []
@@ -183,6 +183,16 @@ class JITFunction(JITCallable, KernelInterface):
 
     def __repr__(self) -> str:
         return f"JITFunction({self.fn.__module__}:{self.fn.__qualname__})"
+
+    def repr(self, specialization: Any) -> str:
+        """The name of the compiled kernel, for something that has the `constants` and the `signature` of a launch."""
+        return self._repr(specialization) if self._repr else self.__name__
+
+    def _label(self, kinds: Mapping[str, Kind]) -> str:
+        constants = {name: kind.value for name, kind in kinds.items() if isinstance(kind, Constant)}
+        ones = {name: 1 for name, kind in kinds.items() if isinstance(kind, One)}
+        signature = {name: spelling(kind) for name, kind in kinds.items()}
+        return self.repr(SimpleNamespace(constants=constants | ones, signature=signature))
 
     @property
     def src(self) -> str:
@@ -292,7 +302,8 @@ class JITFunction(JITCallable, KernelInterface):
             param.name for param in self.params if param.do_not_specialize or param.do_not_specialize_on_alignment
         ]
         named = dict(zip(self.arg_names, kinds, strict=True))
-        traced = trace_kernel(self._source, named, chosen, self.dialect, opaque, is_repeat, self.is_interpreted)
+        label = functools.partial(self._label, named)
+        traced = trace_kernel(self._source, named, chosen, self.dialect, opaque, label, is_repeat, self.is_interpreted)
         return Specialization(self, traced, kinds, chosen, target, self.is_interpreted)
 
 
@@ -311,13 +322,13 @@ def jit(
     """Make a function a kernel, which `kernel[grid](*args)` launches and other kernels may call.
 
     `do_not_specialize` names parameters on whose values no compiled code should depend, and `debug` turns on
-    `tl.device_assert`. `launch_metadata` adds to what launch hooks are told. `version`, `repr` and `noinline` are
-    ignored.
+    `tl.device_assert`. `launch_metadata` adds to what launch hooks are told, and `repr` names each compiled
+    kernel. `version` and `noinline` are ignored.
     """
 
     def decorate(function: Callable[..., Any]) -> JITFunction:
         return JITFunction(
-            function, version, do_not_specialize, do_not_specialize_on_alignment, debug, launch_metadata=launch_metadata
+            function, version, do_not_specialize, do_not_specialize_on_alignment, debug, noinline, repr, launch_metadata
         )
 
     return decorate if fn is None else decorate(fn)
