@@ -65,7 +65,7 @@ class Job:
         if self.side == "tegula":
             from tegula import dropin
 
-            os.environ["TEGULA_TARGET"] = f"emulator:{self.options.arch}" if self.options.compile_only else "cuda"
+            os.environ["TEGULA_TARGET"] = f"emulator:{self._shown_arch()}" if self.options.compile_only else "cuda"
             dropin.activate()
             if self.options.compile_only:
                 generated.imitate(self.options.card)
@@ -76,6 +76,13 @@ class Job:
         if library.language == "triton":
             self._chooser.install()
         self._stopwatch.install(library.language)
+
+    def _shown_arch(self):
+        """What the library takes the GPU for. An sm_89 gets its kernels that need no `wgmma`."""
+        from tegula.hardware.devices import capability_of
+
+        newest = self.workload.library.newest
+        return "sm_89" if newest and capability_of(self.options.arch) > newest else self.options.arch
 
     def _build(self):
         random.seed(0)

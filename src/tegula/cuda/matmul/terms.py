@@ -43,7 +43,7 @@ def _in_bfloat16(b: ir.Builder, values: ir.Buffer, names: tuple[str, ...]) -> li
     with b.unrolled("r", step) as r:
         pair = [values[r], values[step + r]]
         b.call("convert_pair", parts[_NEAREST].at(2 * r), *pair)
-        rests = [b.let("rest", ir.select(ir.apply("abs", value) <= _LARGEST_BFLOAT16, value, 0.0)) for value in pair]
+        rests = [ir.select(ir.apply("abs", value) <= _LARGEST_BFLOAT16, value, 0.0) for value in pair]
         for part in parts[_HIGH:]:
             b.call("convert_pair", part.at(2 * r), *rests)
             rests = [rest - ir.cast(part[2 * r + side], ir.FLOAT32) for side, rest in enumerate(rests)]
