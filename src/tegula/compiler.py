@@ -52,6 +52,8 @@ class CompiledKernel:
     assembled: nvrtc.Output | None = None
     hooked: tuple[str, int, str] | None = None
     """With a hook on the source: the text and the capability that it was given, and the text that it gave."""
+    is_draft: bool = False
+    """Whether the C compiler has yet to optimize it."""
 
     @cached_property
     def gpu_code(self) -> nvrtc.Output:
@@ -241,7 +243,7 @@ def _translate(written: ir.Kernel, target: Target, context: Context) -> Translat
         from tegula import cpu
 
         if not cpu.needs_threads(kernel):
-            if context.options.fit_gpu and not probes:
+            if context.options.fit_gpu and not probes and not cpu.surely_fits(kernel, target.model):
                 _check_fit(written, target.model, replace(context, guards={}, remarks=[], dump=None))
             return Translation(written, kernel, cpu.lower(kernel, host.host_cpu(), context), None, context)
         context.remark(
@@ -280,7 +282,7 @@ def _compile(translation: Translation, target: Target) -> CompiledKernel:
         if gpu is None:
             from tegula import cpu
 
-            runs_on, binary = "cpu", cpu.build(text, context.options)
+            runs_on, binary = "cpu", cpu.build(text, context.options.draft)
         elif target.kind == "cuda":
             from tegula.codegen import cuda
 
@@ -308,6 +310,7 @@ def _compile(translation: Translation, target: Target) -> CompiledKernel:
         flags=translation.flags,
         assembled=assembled,
         hooked=hooked,
+        is_draft=gpu is None and context.options.draft,
     )
 
 

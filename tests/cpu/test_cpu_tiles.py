@@ -8,7 +8,7 @@ import pytest
 
 from tegula import compiler, cpu, ir
 from tegula.hardware.devices import Cpu
-from tegula.passes.context import Context, Options
+from tegula.passes.context import Context
 
 RANDOM = np.random.default_rng(0)
 
@@ -62,7 +62,7 @@ def test_products_for_every_width_of_vector(sketch, processor):
     tensors = [build.tensor(ir.FLOAT32, *array.shape) for array in (a, b, c)]
     tiles = [build.loaded(tensor).region for tensor in tensors]
     build.emit(ir.Matmul(*tiles, ir.FALSE), ir.Copy(tiles[2], tensors[2].region))
-    module = cpu.load(cpu.build(cpu.source(cpu.lower(build.kernel, processor, Context())), Options()))
+    module = cpu.load(cpu.build(cpu.source(cpu.lower(build.kernel, processor, Context()))))
     module.launch((1, 1, 1), np.array([array.ctypes.data for array in (a, b, c)], np.uint64).tobytes())
     np.testing.assert_array_equal(c, a @ b)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 from tegula import ir
 from tegula.codegen.syntax import tag
@@ -15,6 +16,7 @@ _STORE_HINTS = ("wt", "wb", "cg", "cs", *_EVICTION)
 _ON_BITS = ("load", "store", "exchange", "cas")
 
 
+@lru_cache(1024)
 def flat_index(access: ir.Access) -> ir.Expr:
     """The element's distance from the start of its root buffer, in 64 bits where 32 may not hold it."""
     buffer = access.buffer

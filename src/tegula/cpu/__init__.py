@@ -8,15 +8,22 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tegula.cpu.launch import Module, load, thread_count
+from tegula.cpu.launch import Draft, Module, load, thread_count
 
 if TYPE_CHECKING:
+    from tegula.cpu.fit import surely_fits
     from tegula.cpu.lowering import lower, needs_threads
     from tegula.cpu.printer import build, source
 
-__all__ = ["Module", "build", "load", "lower", "needs_threads", "source", "thread_count"]
+__all__ = ["Draft", "Module", "build", "load", "lower", "needs_threads", "source", "surely_fits", "thread_count"]
 
-_HOMES = {"lower": "lowering", "needs_threads": "lowering", "build": "printer", "source": "printer"}
+_HOMES = {
+    "lower": "lowering",
+    "needs_threads": "lowering",
+    "build": "printer",
+    "source": "printer",
+    "surely_fits": "fit",
+}
 
 
 def __getattr__(name: str) -> Any:

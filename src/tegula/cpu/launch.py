@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
+import time
 from collections.abc import Callable
 from functools import cache, partial
+from math import prod
 from pathlib import Path
 
 from tegula.environment import RAW_ENVIRONMENT
@@ -18,6 +20,16 @@ _POOL_FLAGS = ("-O2", "-pthread", "-lm")
 _OF_PYTHON = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
 _LAUNCH = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 4)
 """The pool releases the interpreter's lock itself, and may return with the exception that a signal's handler raised."""
+_SECONDS_TO_OPTIMIZE_A_BYTE, _SECONDS_FOR_A_DRAFTS_OPERATION = 1.5e-5, 1e-9
+"""Roughly, with GCC 12: it takes 0.6 s for 40 KB of a kernel's C."""
+_MOST_CREDIBLE_WORK = 1 << 20
+"""Of a block. Estimates above it mostly come of loops whose bounds are known only loosely."""
+
+
+class _Kernel(ctypes.Structure):
+    """A library's `tg_Kernel`."""
+
+    _fields_ = (("run", ctypes.c_void_p), ("tile_bytes", ctypes.c_int64), ("work", ctypes.c_int64))
 
 
 class _Fault(ctypes.Structure):
@@ -87,6 +99,33 @@ class Module:
             message = f"assertion failed in block {tuple(fault.block)}: {fault.message.decode()}"
             loc = Loc(fault.file.decode(), fault.line)
             raise KernelFault(describe(message, loc), loc)
+
+
+class Draft(Module):
+    """A kernel that was built in haste. It is built well once its launches would have taken as long as that does."""
+
+    def __init__(self, binary: bytes, source: str) -> None:
+        from tegula.cpu.printer import load_products
+
+        load_products(source)
+        super().__init__(binary)
+        self._source, self._seconds_left = source, len(source) * _SECONDS_TO_OPTIMIZE_A_BYTE
+        work = min(_Kernel.from_address(self._kernel).work, _MOST_CREDIBLE_WORK)
+        self._seconds_for_a_block = work * _SECONDS_FOR_A_DRAFTS_OPERATION
+        self.optimized: Module | None = None
+
+    @property
+    def launch(self) -> Callable[[tuple[int, int, int], bytes], None]:
+        return self._debug if hasattr(self._library, "tg_probe") else self._run_the_better
+
+    def _run_the_better(self, grid: tuple[int, int, int], arguments: bytes) -> None:
+        if self.optimized is None and prod(grid) * self._seconds_for_a_block > self._seconds_left:
+            from tegula.cpu.printer import build
+
+            self.optimized = Module(build(self._source))
+        start = time.thread_time()
+        (self.optimized or self)._run(grid, arguments)
+        self._seconds_left -= time.thread_time() - start
 
 
 def load(binary: bytes) -> Module:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tegula import ir
+from tegula.cpu.contraction import contract
 from tegula.cpu.fusion import fuse
 from tegula.cpu.halves import convert_rows
 from tegula.cpu.loops import lower_parallel
@@ -55,7 +56,8 @@ def lower(kernel: ir.Kernel, cpu: Cpu, context: Context) -> ir.Kernel:
         clean,
         partial(_fuse_loops, context=context),
         clean,  # drops the tiles that fusion left unread
-        *([prefetch, clean] if context.options.pipeline else []),
+        *([prefetch, clean] if context.options.pipeline and not context.options.draft else []),
+        *([contract] if context.options.contract and not {"fma", "asimd"}.isdisjoint(cpu.features) else []),
         guard_bounds,  # before loops, which are split where the guards change
         _lower_loops,
         *([convert_rows] if "f16c" in cpu.features else []),

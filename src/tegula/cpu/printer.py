@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import platform
+import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from tegula import ir
@@ -12,7 +14,6 @@ from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
 from tegula.codegen.syntax import Code, call, infix, prefix, storage_type, string, tag
 from tegula.cpu.costs import CACHE_LINE, may_be_long, work
-from tegula.passes.context import Options
 from tegula.toolchain import host
 
 MOST_WORK = 1 << 40
@@ -23,7 +24,7 @@ STACK_BYTES = 16 << 10
 
 _SUPPORT = Path(__file__).with_name("support")
 _LIBRARY = Library(*HOST_FILES, *(_SUPPORT / name for name in ("kernel.h", "math.h", "matmul.h")))
-_FLAGS = ("-std=gnu11", "-O2", "-fopenmp-simd", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-w")
+_FLAGS = ("-std=gnu11", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
 
 
 def source(kernel: ir.Kernel, line_directives: bool = True) -> str:
@@ -51,14 +52,29 @@ def _may_wait(loop: ir.While) -> bool:
     )
 
 
-def build(source: str, options: Options) -> bytes:
-    """Compile for this processor."""
-    flags = [*_FLAGS, *host.native_flags(), f"-ffp-contract={'fast' if options.contract else 'off'}"]
-    if not host.find_compiler().is_clang:
+def build(source: str, draft: bool = False) -> bytes:
+    """Compile for this processor. A draft takes a quarter of the time, and gives the same values more slowly."""
+    flags = [
+        *_FLAGS,
+        *host.native_flags(),
+        *(["-Og", "-DTG_DRAFT", "-DTG_LINKAGE="] if draft else ["-O2", "-fopenmp-simd"]),
+    ]
+    if not draft and not host.find_compiler().is_clang:
         flags.append("-fpeel-loops")  # keeps the few vectors of a reduction in registers
     if platform.machine().lower() in ("x86_64", "amd64") and host.host_cpu().vector_bytes == 64:
         flags.append("-mprefer-vector-width=512")
     return host.cached_library(source, "c", [*flags, "-lm"])
+
+
+def load_products(source: str) -> None:
+    """Give the process the micro-kernels that a draft of this source calls."""
+    for name in re.findall(r"^TG_PRODUCT void (\w+)", source, re.MULTILINE):
+        _load_product(name)
+
+
+@cache
+def _load_product(name: str) -> None:
+    host.load_library(build("#define TG_LINKAGE\n" + _LIBRARY.text_for(name)), lasting=True)
 
 
 class _CpuPrinter(Printer):

@@ -40,7 +40,7 @@ class Options:
     multicast: bool = True
     recover_regions: bool = True
     contract: bool = True
-    """Let the C compiler fuse a multiplication and an addition, which rounds once instead of twice."""
+    """Fuse a multiplication and an addition, which then round once instead of twice."""
     flush_subnormals: bool = False
     """Have float32 arithmetic take, and give, zero in place of a subnormal number."""
     max_registers: int = 0
@@ -50,6 +50,8 @@ class Options:
     """Check the result of every step by the rules of its stage."""
     fit_gpu: bool = False
     """For the CPU: refuse a kernel that the GPU which it stands for could not run."""
+    draft: bool = False
+    """For the CPU: have the C compiler optimize a kernel only once it has run for long enough to repay that."""
     hook: SourceHook | None = None
 
     def in_environment(self) -> Options:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Generator
@@ -24,6 +25,10 @@ class Session:
         checks = {"strict": is_strict(), "portable": is_portable(), "trapping NaNs": traps_nans()}
         words = [f"tegula: kernels run on the target {self._target}", *(name for name, on in checks.items() if on)]
         return ", ".join(words) + "; only the emulator finds races and stray accesses" * (self._target == "cpu")
+
+    def pytest_collection_finish(self) -> None:
+        """Compiling makes many objects, and each full collection of them would go over all of PyTorch's too."""
+        gc.freeze()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:

@@ -5,6 +5,7 @@ Each is made on a launcher's general path, so generated functions need not ask.
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.compiler import Variant
-from tegula.environment import STRICT, is_strict, traps_nans
+from tegula.environment import STRICT, TUNE, is_strict, traps_nans
 from tegula.hardware.devices import Target
 from tegula.passes.context import Options
 from tegula.runtime import placement
@@ -37,7 +38,11 @@ def _stands_for_a_gpu(asked: str | None) -> bool:
 
 
 def options_for(options: Options, asked: str | None, target: Target) -> Options:
-    return replace(options, fit_gpu=True) if target.kind == "cpu" and _stands_for_a_gpu(asked) else options
+    """Most kernels of a test suite run for far less time than a C compiler takes, so they start as drafts."""
+    if target.kind != "cpu":
+        return options
+    is_untimed_test = launches is not None and os.environ.get(TUNE) != "sweep"
+    return replace(options, fit_gpu=options.fit_gpu or _stands_for_a_gpu(asked), draft=options.draft or is_untimed_test)
 
 
 def check_places(program: ir.Program, asked: str | None, adapted: Iterable[Any]) -> None:

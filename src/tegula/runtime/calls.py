@@ -46,7 +46,8 @@ def call_cpu(script: Script, kernel: CompiledKernel, grid: Sequence[str]) -> Non
     from tegula import cpu
 
     layout, values = _slots(script, kernel.arguments)
-    launch, pack = script.constant("launch", cpu.load(kernel.binary).launch), struct.Struct(f"<{layout}").pack
+    module = cpu.Draft(kernel.binary, kernel.source) if kernel.is_draft else cpu.load(kernel.binary)
+    launch, pack = script.constant("launch", module.launch), struct.Struct(f"<{layout}").pack
     script.line(f"{launch}({listing(grid)}, {script.constant('pack', pack)}({', '.join(values)}))")
 
 

@@ -5,12 +5,30 @@
 //: tg_${T}x${lanes}
 typedef ${T} tg_${T}x${lanes} __attribute__((vector_size(${lanes} * sizeof(${T})), aligned(1), may_alias));
 
+//: TG_PRODUCT TG_FUSE
+// Vectors have no `fma`, so a product asks the compiler to fuse its terms. Drafts share products that are built apart.
+#ifndef TG_LINKAGE
+#define TG_LINKAGE static
+#endif
+#ifdef __clang__
+#define TG_PRODUCT TG_LINKAGE __attribute__((noinline))
+#define TG_FUSE _Pragma("STDC FP_CONTRACT ON")
+#else
+#define TG_PRODUCT TG_LINKAGE __attribute__((noinline, optimize("fp-contract=fast", "no-strict-aliasing")))
+#define TG_FUSE
+#endif
+
 //: tg_product_${T}x${lanes}_${rows}x${vectors}
 //| rows = 1 | 2 | 3 | 4 | 5 | 6 | 7 | 8
 //| vectors = 1 | 2 | 3 | 4
 // One block of `c`, which stays in registers for the whole depth of the product.
-static __attribute__((noinline)) void tg_product_${T}x${lanes}_${rows}x${vectors}(
-    void* c, i64 c_row, const void* a, i64 a_row, i64 a_step, const void* b, i64 b_row, int depth, bool accumulate) {
+TG_PRODUCT void tg_product_${T}x${lanes}_${rows}x${vectors}(
+    void* c, i64 c_row, const void* a, i64 a_row, i64 a_step, const void* b, i64 b_row, int depth, bool accumulate)
+#ifdef TG_DRAFT
+;
+#else
+{
+  TG_FUSE
   typedef tg_${T}x${lanes} Vector;
   Vector sums[${rows}][${vectors}];
 #pragma GCC unroll 8
@@ -34,6 +52,7 @@ static __attribute__((noinline)) void tg_product_${T}x${lanes}_${rows}x${vectors
     for (int j = 0; j < ${vectors}; ++j) ((Vector*)((${T}*)c + i * c_row))[j] = sums[i][j];
   }
 }
+#endif
 
 //: TG_SHUFFLE
 #ifdef __clang__
