@@ -233,3 +233,32 @@ def test_buffers_take_turns_in_a_loop_only_to_make_room_for_a_block(size, shares
     lowered = lower(kernel)
     assert lowered.kernel.shared_bytes == size * (4 if shares else 8)
     assert lowered.barriers == (4 if shares else 2)
+
+
+def early_load(writes_between):
+    """Three tiles of 80 KiB, of which only two need be live at once."""
+
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 160, 128), "int32"), y: T.Tensor((160, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            early = T.alloc_shared((160, 128), "int32")
+            packed = T.alloc_shared((160, 128), "int32")
+            unpacked = T.alloc_shared((160, 128), "int32")
+            T.copy(x[0, :, :], early)
+            T.copy(x[1, :, :], packed)
+            for i, j in T.Parallel(160, 128):
+                unpacked[i, j] = packed[159 - i, j] >> 4
+            if writes_between:
+                T.copy(unpacked, y)
+            for i, j in T.Parallel(160, 128):
+                y[i, j] = early[159 - i, j] + unpacked[i, 127 - j]
+
+    return kernel
+
+
+def test_a_tile_is_loaded_late_if_that_makes_it_fit(lower, device):
+    x = torch.randint(1000, (2, 160, 128), dtype=torch.int32, device=device)
+    assert "early is loaded at its first use" in lower(early_load(False)).remarks
+    assert torch.equal(tilelang.compile(early_load(False), out_idx=[1])(x), x[0].flip(0) + (x[1].flip(0, 1) >> 4))
+    with pytest.raises(ResourceError):
+        lower(early_load(True))

@@ -13,6 +13,7 @@ from tegula.cuda.matmul.choose import choose_instructions
 from tegula.cuda.matmul.operands import place_operands
 from tegula.cuda.matmul.packed import stage_packed_operands
 from tegula.cuda.matmul.transpose import transpose_products
+from tegula.cuda.memory.late_loads import load_late
 from tegula.cuda.prepare.given_layouts import fit_given_layouts, sink_own_conditions
 from tegula.cuda.prepare.groups import scope_threads
 from tegula.cuda.prepare.purity import mark_pure_calls
@@ -48,13 +49,13 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
         partial(scope_threads, context=context),
         fit_given_layouts,
         partial(transpose_products, gpu=gpu, context=context),
-        partial(stage_packed_operands, context=context),
+        partial(stage_packed_operands, gpu=gpu, context=context),
         partial(place_operands, context=context),
         clean,
         partial(choose_instructions, gpu=gpu, context=context),  # anchors the layouts
     ]
     kernel = context.run(TILES, steps, kernel)
-    scheduled = _with_room_for_conversions(kernel, gpu, context)
+    scheduled = _fitted(kernel, gpu, context)
     # After the memory plan, since buffers share bytes.
     return context.run(synchronized(kernel), [partial(place_barriers, context=context)], scheduled)
 
@@ -73,6 +74,18 @@ def _check_cluster(kernel: ir.Kernel, gpu: Gpu) -> None:
     if kernel.cluster > gpu.blocks_per_cluster:
         message = f"a cluster has {kernel.cluster} blocks, and on {gpu.arch} it may have {gpu.blocks_per_cluster}"
         raise CompileError(message, kernel.loc)
+
+
+def _fitted(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
+    """Laid out and scheduled, with its loads where they were written if that leaves room."""
+    remarks = len(context.remarks)
+    try:
+        return _with_room_for_conversions(kernel, gpu, context)
+    except ResourceError:
+        del context.remarks[remarks:]
+        if (late := context.run(TILES, [partial(load_late, context=context)], kernel)).body == kernel.body:
+            raise
+    return _with_room_for_conversions(late, gpu, context)
 
 
 def _with_room_for_conversions(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:

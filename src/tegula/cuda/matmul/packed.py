@@ -14,6 +14,7 @@ from functools import partial
 from tegula import ir
 from tegula.cuda.matmul.operands import shared_twin, through
 from tegula.cuda.matmul.unpacking import Unpacked, as_unpacked
+from tegula.hardware.devices import Gpu
 from tegula.passes.context import Context
 from tegula.passes.tiles import count_uses, movable_tiles, step_effects, steps
 
@@ -21,7 +22,7 @@ _MOST_HELD = 64
 """Elements for each thread. In a loop, a smaller operand is unpacked in registers, which needs no slot to wait for."""
 
 
-def stage_packed_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+def stage_packed_operands(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     readers: dict[ir.Buffer, list[ir.Stmt]] = defaultdict(list)
     for stmt in steps(kernel.body):
         for buffer in step_effects(stmt).reads:
@@ -32,7 +33,7 @@ def stage_packed_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     writes = count_uses(kernel.body)[1]
     once = {tile for tile in movable_tiles(kernel) if writes[tile] == 1 and tile.layout is None}
-    stager = _Stager(products, once, kernel.threads, context)
+    stager = _Stager(products, once, kernel.threads, gpu.shared_per_block, context)
     return replace(kernel, body=ir.transform(stager.block(kernel.body, False), stager.redirect))
 
 
@@ -42,6 +43,7 @@ class _Stager:
     """For each tile that only products read, those."""
     written_once: set[ir.Buffer]
     threads: int
+    room: int
     context: Context
     twins: dict[ir.Buffer, ir.Region] = field(default_factory=dict)
 
@@ -60,7 +62,7 @@ class _Stager:
     def with_loop(self, before: ir.Block, loop: ir.Parallel, block: ir.Block, repeats: bool) -> Iterator[ir.Stmt]:
         tile = self.operand_of(loop, block, repeats)
         unpacked = tile and as_unpacked(tile.region, (*before, loop), self.written_once, self.context)
-        if tile is None or not unpacked:
+        if tile is None or not unpacked or self.is_second(tile) * tile.nbytes + _staged_bytes(unpacked) > self.room:
             yield from (*before, loop)
             return
         yield from (new for stmt in before for new in unpacked.loads.get(stmt, (stmt,)))
@@ -87,6 +89,11 @@ class _Stager:
         if isinstance(stmt, ir.Matmul) and (twin := self.twins.get(stmt.b.buffer)):
             return replace(stmt, b=through(stmt.b, twin))
         return stmt
+
+
+def _staged_bytes(operand: Unpacked) -> int:
+    tiles = {node.buffer for node in ir.nodes(operand.value) if isinstance(node, ir.Load)}
+    return sum(tile.nbytes for tile in tiles if tile.scope is ir.Scope.SHARED)
 
 
 def _lies_by_columns(operand: Unpacked) -> bool:
