@@ -148,3 +148,21 @@ def test_the_same_program_gives_the_same_text(sketch):
         return compiler.source(build.program, "cpu")
 
     assert text() == text()
+
+
+@pytest.mark.parametrize(("dtype", "height", "depth", "width"), [(ir.FLOAT32, 23, 16, 40), (ir.FLOAT16, 8, 11, 21)])
+@pytest.mark.parametrize("b_is_turned", [False, True])
+def test_operands_keep_the_order_of_their_memory(sketch, dtype, height, depth, width, b_is_turned):
+    build, a, b = sketch(), small(dtype, depth, height), small(dtype, *(width, depth)[:: -1 if b_is_turned else 1])
+    tiles = []
+    for array in (a, b):
+        tensor, tile = build.tensor(dtype, *array.shape), build.tile(dtype, *array.shape[::-1])
+        build.emit(ir.Copy(tensor.region.transposed(), tile.region))
+        tiles.append(tile.region)
+    out, total = build.tensor(ir.FLOAT32, height, width), build.tile(ir.FLOAT32, height, width)
+    right = tiles[1].transposed() if b_is_turned else tiles[1]
+    build.emit(ir.Matmul(tiles[0], right, total.region, ir.FALSE), ir.Copy(total.region, out.region))
+    c = np.zeros((height, width), np.float32)
+    build.launcher()(a, b, c)
+    np.testing.assert_array_equal(c, a.T.astype(np.float32) @ (b if b_is_turned else b.T))
+    assert ("tg_transpose" in build.source()) == (width == 40 and not b_is_turned)

@@ -1,8 +1,8 @@
 """Matrix products as calls of a register-blocked micro-kernel.
 
 The micro-kernel wants operands of the type that it sums in, and the rows of `b` and `c` in whole vectors. A tile that
-feeds a product is therefore *kept* in that type, with padded rows, so whatever fills it packs it on the way. Only an
-operand that is transposed, ragged or shared with a view takes a copy of its own.
+feeds a product is therefore *kept* in that type, with padded rows, and in the order of the memory it comes from, so
+whatever fills it packs it on the way. Only an operand that is transposed, ragged or shared with a view takes a copy.
 """
 
 from __future__ import annotations
@@ -10,14 +10,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 from tegula import ir
 from tegula.codegen.syntax import tag
-from tegula.cpu.costs import CACHE_LINE
+from tegula.cpu.costs import CACHE_LINE, is_contiguous
 from tegula.cpu.tiles import copy, fixed
 from tegula.hardware.devices import Cpu
 from tegula.passes.context import Context
 
+_T = TypeVar("_T")
 MOST_ROWS = 8
 TRANSPOSED = 8
 """The side of the square that the support code transposes."""
@@ -61,24 +63,49 @@ def _keep_packed(block: ir.Block) -> ir.Block:
         for buffer in (stmt.a.buffer, stmt.b.buffer):
             types[buffer] = wide if wide.is_float == buffer.dtype.is_float else buffer.dtype
     types.update({stmt.c.buffer: stmt.c.buffer.dtype for stmt in products})
+    movable = {buffer for buffer in types if buffer.root not in fixed_form and not buffer.linear}
+    bodies = [block, *(inner for stmt in ir.walk(block) for inner in ir.blocks(stmt))]
+    flipped = {buffer for body in bodies for buffer in _filled_by_columns(body) if buffer in movable}
+    flipped -= {stmt.c.buffer for stmt in products}
+
+    def in_order(buffer: ir.Buffer, items: tuple[_T, ...]) -> tuple[_T, ...]:
+        return items[::-1] if buffer in flipped else items
+
     packed = {
-        buffer: ir.allocate(buffer.name, dtype, _padded(buffer.extents, dtype), buffer.scope, buffer.loc)
-        for buffer, dtype in types.items()
-        if buffer.root not in fixed_form and not buffer.linear
+        old: ir.allocate(old.name, dtype, _padded(in_order(old, old.extents), dtype), old.scope, old.loc)
+        for old, dtype in types.items()
+        if old in movable
     }
 
     def moved(node: ir.Expr) -> ir.Expr:
         if not isinstance(node, ir.Access) or node.buffer not in packed:
             return node
-        return ir.cast(node.moved(packed[node.buffer], node.args), node.dtype)
+        return ir.cast(node.moved(packed[node.buffer], in_order(node.buffer, node.args)), node.dtype)
+
+    def turned(region: ir.Region) -> ir.Region:
+        return replace(region, axes=tuple(1 - axis for axis in region.axes)) if region.buffer in flipped else region
 
     def rule(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Matmul):
+            stmt = replace(stmt, a=turned(stmt.a), b=turned(stmt.b))
         stmt = ir.map_operands(stmt, lambda operand: ir.rewrite(operand, moved))
         return (
             replace(stmt, value=ir.cast(stmt.value, stmt.target.buffer.dtype)) if isinstance(stmt, ir.Store) else stmt
         )
 
     return ir.transform(block, rule)
+
+
+def _filled_by_columns(block: ir.Block) -> Iterator[ir.Buffer]:
+    """The operands of a block's products that it loads from memory in which their columns are contiguous."""
+    operands = {side.buffer for stmt in block if isinstance(stmt, ir.Matmul) for side in (stmt.a, stmt.b)}
+    for loop in block if operands else ():
+        match loop:
+            case ir.Parallel(body=(ir.Store(ir.Address(buffer, (ir.Var() as row, ir.Var() as column))) as store,)):
+                loads = [access for access in ir.accesses(store) if access.buffer.scope is ir.Scope.GLOBAL]
+                down, across = (any(is_contiguous(load, var) for load in loads) for var in (row, column))
+                if buffer in operands and down and not across:
+                    yield buffer
 
 
 def _steps(region: ir.Region) -> list[ir.Expr]:
@@ -103,7 +130,7 @@ def _product(build: ir.Builder, stmt: ir.Matmul, cpu: Cpu, context: Context) -> 
 
     if a.buffer.dtype is not dtype or a.buffer.root is c.buffer.root:
         a = _pack(build, a, scratch(a, depth))
-    if not suits(b) or b.buffer.root is c.buffer.root:
+    if packs_all := b.shape[1] != width or b.buffer.root is c.buffer.root:
         b = _pack(build, b, scratch(b, width))
     sums = c if suits(c) else scratch(c, width)
     if sums is not c:
@@ -115,11 +142,13 @@ def _product(build: ir.Builder, stmt: ir.Matmul, cpu: Cpu, context: Context) -> 
     for vectors, first_panel, panels in _cut(width // lanes, most_vectors):
         most_rows = min((cpu.vector_registers - vectors - 2) // vectors, MOST_ROWS)
         with _blocks(build, "column", first_panel * lanes, panels, vectors * lanes) as column:
-            for rows, first_row, count in _cut(height, most_rows):
-                with _blocks(build, "row", first_row, count, rows) as row:
-                    operands = (sums.at(row, column), _steps(sums)[0], a.at(row, 0), *_steps(a), b.at(0, column))
-                    name = f"tg_product_{element}x{lanes}_{rows}x{vectors}"
-                    build.emit(ir.Extern(name, (*operands, _steps(b)[0], ir.Const(depth), accumulate)))
+            panel = ir.Region(b.at(0, column), (depth, vectors * lanes), b.axes)
+            if not (packs_all or suits(b)):  # a panel at a time, which is then in the nearest cache
+                panel = _pack(build, panel, scratch(panel, vectors * lanes))
+            for rows, row in _in_one_loop(build, "row", _cut(height, most_rows)):
+                operands = (sums.at(row, column), _steps(sums)[0], a.at(row, 0), *_steps(a), panel.corner)
+                name = f"tg_product_{element}x{lanes}_{rows}x{vectors}"
+                build.emit(ir.Extern(name, (*operands, _steps(panel)[0], ir.Const(depth), accumulate)))
     if sums is not c:
         copy(build, sums, c)
     context.remark("cpu-product", f"the product sums in {dtype}, with vectors of {lanes}", stmt.loc)
@@ -136,6 +165,18 @@ def _cut(extent: int, most: int) -> list[tuple[int, int, int]]:
 def _blocks(build: ir.Builder, name: str, start: int, count: int, size: int) -> Iterator[ir.Expr]:
     with build.for_(name, count) as index:
         yield index * size + start
+
+
+def _in_one_loop(build: ir.Builder, name: str, runs: list[tuple[int, int, int]]) -> Iterator[tuple[int, ir.Expr]]:
+    """The size and the start of the blocks of one or two runs. Prefetches are spread over a single loop's trips."""
+    with build.for_(name, sum(count for *_, count in runs)) as index:
+        first, branches = 0, []
+        for size, start, count in runs:
+            with build.block() as branch:
+                yield size, (index - first) * size + start
+            first += count
+            branches.append(tuple(branch))
+        build.emit(ir.If(index < runs[0][2], *branches))
 
 
 def _pack(build: ir.Builder, source: ir.Region, target: ir.Region) -> ir.Region:

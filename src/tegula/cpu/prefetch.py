@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import prod
 
 from tegula import ir
@@ -89,21 +90,21 @@ def _streams(loop: ir.Stmt) -> Iterator[_Stream]:
 
 
 def _interleaved(host: ir.Stmt, streams: list[_Stream], ahead: dict[ir.Var, ir.Expr]) -> ir.Block:
-    """The host, with a share of each stream's prefetches in each trip of its outer loops."""
+    """The host, with a share of each stream's prefetches in each trip of the loops that do most of its work."""
     host, *rest = _with_outer_loop(host) if isinstance(host, ir.Parallel) else (host,)
     nest: list[ir.For] = []
     body: ir.Block = (host,)
-    while len(body) == 1 and isinstance(body[0], ir.For) and _is_counted(body[0]):
-        nest.append(body[0])
-        body = body[0].body
+    while body and isinstance(last := body[-1], ir.For) and _is_counted(last) and 4 * work(body[:-1]) <= work((last,)):
+        nest.append(last)
+        body = last.body
     trip, trips = ir.as_expr(0), 1
     for loop in nest:
         trip, trips = trip * loop.stop + loop.var, trips * loop.stop.range.high
     requests = tuple(stmt for stream in streams for stmt in _share(stream, trip, trips, host.loc))
     body = (*substitute_everywhere(requests, ahead), *body)
-    for loop in reversed(nest):
-        body = (replace(loop, body=body),)
-    return (*body, *rest)
+    for outer, loop in reversed(list(pairwise(nest))):
+        body = (*outer.body[:-1], replace(loop, body=body))
+    return (replace(nest[0], body=body), *rest)
 
 
 def _with_outer_loop(loop: ir.Parallel) -> ir.Block:

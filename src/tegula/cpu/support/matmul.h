@@ -18,6 +18,15 @@ typedef ${T} tg_${T}x${lanes} __attribute__((vector_size(${lanes} * sizeof(${T})
 #define TG_FUSE
 #endif
 
+//: TG_ADD_TERMS
+// One step of a product's depth.
+#define TG_ADD_TERMS(T, rows, vectors)                                                        \
+  _Pragma("GCC unroll 8") for (int i = 0; i < rows; ++i) {                                    \
+    const T factor = ((const T*)a)[i * a_row + k * a_step];                                   \
+    const Vector* row = (const Vector*)((const T*)b + k * b_row);                             \
+    _Pragma("GCC unroll 4") for (int j = 0; j < vectors; ++j) sums[i][j] += factor * row[j];  \
+  }
+
 //: tg_product_${T}x${lanes}_${rows}x${vectors}
 //| rows = 1 | 2 | 3 | 4 | 5 | 6 | 7 | 8
 //| vectors = 1 | 2 | 3 | 4
@@ -36,16 +45,18 @@ TG_PRODUCT void tg_product_${T}x${lanes}_${rows}x${vectors}(
 #pragma GCC unroll 4
     for (int j = 0; j < ${vectors}; ++j) sums[i][j] = accumulate ? ((Vector*)((${T}*)c + i * c_row))[j] : (Vector){0};
   }
-#pragma GCC unroll 4
-  for (int k = 0; k < depth; ++k) {
-    const Vector* row = (const Vector*)((const ${T}*)b + k * b_row);
 #pragma GCC unroll 8
-    for (int i = 0; i < ${rows}; ++i) {
-      const ${T} factor = ((const ${T}*)a)[i * a_row + k * a_step];
+  for (int i = ${rows}; i < 2 * ${rows}; ++i) {  // the next call's block, whose loads would hold up its first sums
 #pragma GCC unroll 4
-      for (int j = 0; j < ${vectors}; ++j) sums[i][j] += factor * row[j];
-    }
+    for (int j = 0; j < ${vectors} * sizeof(Vector); j += 64) __builtin_prefetch((char*)((${T}*)c + i * c_row) + j, 1);
   }
+  int k = 0;
+  if (__builtin_constant_p(depth)) {  // GCC spills the sums if it unrolls a loop of unknown length
+#pragma GCC unroll 4
+    for (; k < depth / 4 * 4; ++k) TG_ADD_TERMS(${T}, ${rows}, ${vectors})
+  }
+#pragma GCC unroll 1
+  for (; k < depth; ++k) TG_ADD_TERMS(${T}, ${rows}, ${vectors})
 #pragma GCC unroll 8
   for (int i = 0; i < ${rows}; ++i) {
 #pragma GCC unroll 4
