@@ -45,6 +45,23 @@ def test_forgotten_transfer():
 def test_shared_memory():
     huge[(1,)](torch.ones(64, 4096, device="cuda").half())
 
+@triton.jit
+def meet(count):
+    tl.atomic_add(count, 1)
+    while tl.atomic_add(count, 0) < tl.num_programs(0):
+        pass
+
+def test_one_block_on_each_multiprocessor():
+    blocks = triton.runtime.driver.active.utils.get_device_properties(0)["multiprocessor_count"]
+    assert blocks == torch.cuda.get_device_properties(0).multi_processor_count
+    if "cpu" in torch.cuda.get_device_name():
+        meet[(blocks,)](count := torch.zeros(1, dtype=torch.int32, device="cuda"))
+        assert count.item() == blocks
+
+def test_whole_graph():
+    if "cpu" in torch.cuda.get_device_name():
+        assert torch.compile(lambda x: x.contiguous() + 1, fullgraph=True, backend="eager")(torch.ones(2)).sum() == 4
+
 def test_large():
     run(torch.ones(1 << 40, device="cuda"))
 """
@@ -56,10 +73,11 @@ def test_a_gpu_suite_runs_unchanged_and_fails_where_a_gpu_would(tmp_path, name, 
     (tmp_path / "test_suite.py").write_text(SUITE)
     plugins = ["-p", "tegula.pytest_plugin", "-p", "xdist", "-n", workers]
     command = [sys.executable, "-m", "pytest", *plugins, f"--tegula={name}", "--tegula-largest=1M", "--tb=short", "-rs"]
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TEGULA_NUM_THREADS": "1"}
     printed = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
-    assert re.search(r"= 3 failed, 1 passed, 1 skipped in", printed), printed
-    assert re.search(rf"tegula: 1 kernel ran on {name}\S*, in 1 launch", printed), printed
+    assert re.search(r"= 3 failed, 3 passed, 1 skipped in", printed), printed
+    kernels = 2 if name == "cpu" else 1
+    assert re.search(rf"tegula: {kernels} kernels? ran on {name}\S*, in {kernels} launch", printed), printed
     assert re.search(r"test_suite.py:7: in double\n +tl.device_assert.*\nE +\S*KernelFault: .*too short", printed)
     assert "argument `x` is on the CPU" in printed and "shared memory" in printed
     assert "more than 1,048,576 elements" in printed and "src/tegula" not in printed.partition("summary")[0]

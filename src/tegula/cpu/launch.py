@@ -15,6 +15,8 @@ from tegula.errors import KernelFault, LaunchError, Loc, describe
 from tegula.toolchain import host
 
 MOST_THREADS = 1024
+MOST_WORK = 1 << 40
+"""That of a block that may wait for another."""
 _POOL_SOURCE = Path(__file__).with_name("support") / "pool.c"
 _POOL_FLAGS = ("-O2", "-pthread", "-lm")
 _OF_PYTHON = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
@@ -80,6 +82,12 @@ class Module:
         self._library = host.load_library(binary)
         self._kernel = ctypes.addressof(ctypes.c_char.in_dll(self._library, "tg_kernel"))
         self._launch = _LAUNCH(("tegula_launch", _pool()))
+        self._work: int = _Kernel.from_address(self._kernel).work
+        self._least_threads = 1
+
+    def let_wait(self, blocks: int) -> None:
+        """Let so many blocks wait for each other, however few the cores."""
+        self._least_threads = min(blocks, MOST_THREADS) if self._work == MOST_WORK else 1
 
     @property
     def launch(self) -> Callable[[tuple[int, int, int], bytes], None]:
@@ -92,7 +100,7 @@ class Module:
 
     def _run(self, grid: tuple[int, int, int], arguments: bytes) -> None:
         """Run every block, and return when all have ended. Each argument lies in the low bytes of an 8-byte slot."""
-        if address := self._launch(self._kernel, arguments, *grid, thread_count()):
+        if address := self._launch(self._kernel, arguments, *grid, max(thread_count(), self._least_threads)):
             fault = _Fault.from_address(address)
             if fault.message is None:
                 raise LaunchError("there is not enough memory for the kernel's tiles: make them smaller")
@@ -110,21 +118,22 @@ class Draft(Module):
         load_products(source)
         super().__init__(binary)
         self._source, self._seconds_left = source, len(source) * _SECONDS_TO_OPTIMIZE_A_BYTE
-        work = min(_Kernel.from_address(self._kernel).work, _MOST_CREDIBLE_WORK)
-        self._seconds_for_a_block = work * _SECONDS_FOR_A_DRAFTS_OPERATION
-        self.optimized: Module | None = None
+        self._seconds_for_a_block = min(self._work, _MOST_CREDIBLE_WORK) * _SECONDS_FOR_A_DRAFTS_OPERATION
+        self._optimized: Module | None = None
 
     @property
     def launch(self) -> Callable[[tuple[int, int, int], bytes], None]:
         return self._debug if hasattr(self._library, "tg_probe") else self._run_the_better
 
     def _run_the_better(self, grid: tuple[int, int, int], arguments: bytes) -> None:
-        if self.optimized is None and prod(grid) * self._seconds_for_a_block > self._seconds_left:
+        if self._optimized is None and prod(grid) * self._seconds_for_a_block > self._seconds_left:
             from tegula.cpu.printer import build
 
-            self.optimized = Module(build(self._source))
+            optimized = Module(build(self._source))
+            optimized.let_wait(self._least_threads)
+            self._optimized = optimized
         start = time.thread_time()
-        (self.optimized or self)._run(grid, arguments)
+        (self._optimized or self)._run(grid, arguments)
         self._seconds_left -= time.thread_time() - start
 
 

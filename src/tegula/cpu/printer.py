@@ -14,9 +14,9 @@ from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
 from tegula.codegen.syntax import Code, call, infix, prefix, storage_type, string, tag
 from tegula.cpu.costs import CACHE_LINE, may_be_long, work
+from tegula.cpu.launch import MOST_WORK
 from tegula.toolchain import host
 
-MOST_WORK = 1 << 40
 SMALL_BYTES = 512
 """A buffer up to this size goes on the stack, from where the C compiler can move it to registers."""
 STACK_BYTES = 16 << 10
@@ -41,7 +41,7 @@ def _effort(kernel: ir.Kernel) -> int:
         return 0
     if any(isinstance(stmt, ir.While) and _may_wait(stmt) for stmt in statements):
         return MOST_WORK
-    return 0 if any(isinstance(stmt, ir.Print) for stmt in statements) else min(work(kernel.body), MOST_WORK)
+    return 0 if any(isinstance(stmt, ir.Print) for stmt in statements) else min(work(kernel.body), MOST_WORK - 1)
 
 
 def _may_wait(loop: ir.While) -> bool:

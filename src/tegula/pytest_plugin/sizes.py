@@ -22,6 +22,8 @@ class SizeLimit(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # Dynamo traces this function too, and its tensors have no memory
+            return function(*args, **kwargs)
         if function in _MADE_FROM_A_SHAPE and str(kwargs.get("device") or torch.get_default_device()) != "meta":
             shape = kwargs.get("size") or (args[0] if args and isinstance(args[0], tuple | list) else args)
             self._check(prod(extent for extent in shape if isinstance(extent, int)))

@@ -11,7 +11,9 @@ from typing import Any
 
 from tegula import ir
 from tegula.compiler import CompiledKernel
+from tegula.hardware.devices import Target
 from tegula.ir.floats import bits_of, rounded
+from tegula.runtime import auditing
 from tegula.runtime.arrays import allocation, span
 from tegula.runtime.binding import Tensor, is_bare
 from tegula.runtime.placement import Place
@@ -42,11 +44,22 @@ def multiprocessors(place: Place) -> int:
     return emulator.MULTIPROCESSORS
 
 
+def claimed_multiprocessors(place: Place) -> int:
+    """What a program that asks is told."""
+    return max(multiprocessors(place), _of_the_served_gpu() if place.target.kind == "cpu" else 1)
+
+
+def _of_the_served_gpu() -> int:
+    """The multiprocessors that PyTorch reports, where "cuda" is served from the CPU."""
+    return 1 if auditing.is_on_gpu is None else multiprocessors(Place(Target("emulator")))
+
+
 def call_cpu(script: Script, kernel: CompiledKernel, grid: Sequence[str]) -> None:
     from tegula import cpu
 
     layout, values = _slots(script, kernel.arguments)
     module = cpu.Draft(kernel.binary, kernel.source) if kernel.is_draft else cpu.load(kernel.binary)
+    module.let_wait(_of_the_served_gpu())
     launch, pack = script.constant("launch", module.launch), struct.Struct(f"<{layout}").pack
     script.line(f"{launch}({listing(grid)}, {script.constant('pack', pack)}({', '.join(values)}))")
 

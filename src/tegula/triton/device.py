@@ -9,7 +9,7 @@ from typing import Any
 
 from tegula.hardware.devices import DEFAULT_GPU, WARP
 from tegula.runtime import locate, streams
-from tegula.runtime.calls import multiprocessors
+from tegula.runtime.calls import claimed_multiprocessors
 from tegula.toolchain import driver
 
 # From cuda.h: the attributes that only a real GPU has.
@@ -85,7 +85,7 @@ class Driver:
         gpu = place.target.model
         limits = {"max_shared_mem": gpu.shared_per_block, "max_num_regs": gpu.registers_per_multiprocessor}
         if place.index is None:
-            return {**limits, "warpSize": WARP, "multiprocessor_count": multiprocessors(place)}
+            return {**limits, "warpSize": WARP, "multiprocessor_count": claimed_multiprocessors(place)}
         index = device if isinstance(device, int) else place.index
         limits |= {name: driver.attribute(index, number) for name, number in _ATTRIBUTES.items()}
         return {**limits, "warpSize": WARP, "multiprocessor_count": driver.device(index).multiprocessors}

@@ -53,7 +53,7 @@ def get_device_attribute(attr: int, device_id: int | None = 0) -> int | None:
         _Names.cudaDevAttrMaxSharedMemoryPerBlock: _STATIC_SHARED,
         _Names.cudaDevAttrWarpSize: WARP,
         _Names.cudaDevAttrMaxRegistersPerBlock: model.registers_per_multiprocessor,
-        _Names.cudaDevAttrMultiProcessorCount: calls.multiprocessors(place),
+        _Names.cudaDevAttrMultiProcessorCount: calls.claimed_multiprocessors(place),
         _Names.cudaDevAttrMaxThreadsPerMultiProcessor: model.threads_per_multiprocessor,
         _Names.cudaDevAttrComputeCapabilityMajor: model.capability // 10,
         _Names.cudaDevAttrComputeCapabilityMinor: model.capability % 10,
