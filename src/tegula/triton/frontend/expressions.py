@@ -102,7 +102,8 @@ class Evaluator:
                         rest = slice(index, index + len(values) - len(targets) + 1)
                         values[rest] = [Tuple(values[rest])]
                 if len(values) != len(targets):
-                    raise ValueError(f"cannot unpack {len(values)} values into {len(targets)} variables")
+                    fault = "too many" if len(values) > len(targets) else "not enough"
+                    raise ValueError(f"{fault} values to unpack (expected {len(targets)}, got {len(values)})")
                 for item, part in zip(targets, values, strict=True):
                     self.bind(item.value if isinstance(item, ast.Starred) else item, part, typed)
             case ast.Subscript(owner, index) if isinstance(whole := plain(self.evaluate(owner), True), tuple):
