@@ -35,9 +35,9 @@ def blocked_layout(shape: tuple[int, ...], threads: int, along: int = 1) -> Frag
     def block(across: int) -> tuple[int, int]:
         return -(-rows // (threads // across)), -(-columns // across)
 
-    def cost(across: int) -> tuple[int, ...]:
+    def cost(across: int) -> tuple[int, int, int]:
         height, width = block(across)
-        return height * width, height + width, -gcd(width, 4), -across
+        return height * width, height + width, -across
 
     across = min((count for count in range(1, threads + 1) if threads % count == 0), key=cost)
     height, width = block(across)

@@ -6,7 +6,7 @@ from tegula import ir
 from tegula.cuda.frame import Frame
 from tegula.cuda.matmul import shapes
 from tegula.cuda.matmul.shapes import COLUMNS, ROWS
-from tegula.cuda.matmul.terms import in_parts, terms_of
+from tegula.cuda.matmul.terms import add_terms, in_parts
 from tegula.cuda.matmul.tiling import runs_along_rows, starts_at_multiple
 from tegula.hardware.devices import WARP
 
@@ -29,6 +29,7 @@ def lower_mma(frame: Frame, product: ir.Matmul) -> None:
     # A product of bfloat16 parts is twice as deep as one of tf32, and so takes two steps at once.
     span, pairs = 2 if product.bf16 else 1, shapes.takes_pairs(product)
     names = ("f32", "bf16", "bf16") if product.bf16 else shapes.type_names(product)
+    kind = (f"m{ROWS}n{COLUMNS}k{span * depth}", *names)
     as_held = a.buffer.scope is ir.Scope.FRAGMENT and not pairs and product.tf32 != 3
     with b.unrolled("k", steps // span) as k:
         left = b.allocate(f"{a.buffer.name}_piece", a.buffer.dtype, (span * tiles_m * half,))
@@ -50,14 +51,11 @@ def lower_mma(frame: Frame, product: ir.Matmul) -> None:
                 to = right.at(s * together * half // 2)
                 _load_matrices(frame, product.b.transposed(), to, corner, 2 * together, False, pairs)
             rights = in_parts(b, product, right)
-            for own, other in terms_of(product):
-                with b.unrolled("m", tiles_m) as m, b.unrolled("side", together) as side:
-                    held = lefts[own].at(m * (span * half))
-                    if as_held:
-                        held = frame.registers(a.buffer).at((m * steps + k) * half)
-                    sums = total.at((m * tiles_n + n * together + side) * 4)
-                    piece = rights[other].at(side * (span * half // 2))
-                    b.call("mma", sums, held, piece, params=(f"m{ROWS}n{COLUMNS}k{span * depth}", *names))
+            with b.unrolled("m", tiles_m) as m, b.unrolled("side", together) as side:
+                own = [part.at(m * (span * half)) for part in lefts]
+                own = [frame.registers(a.buffer).at((m * steps + k) * half)] if as_held else own
+                other = [part.at(side * (span * half // 2)) for part in rights]
+                add_terms(b, product, total.at((m * tiles_n + n * together + side) * 4), own, other, kind)
 
 
 def _load_matrices(

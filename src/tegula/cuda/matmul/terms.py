@@ -8,15 +8,32 @@ from __future__ import annotations
 
 from tegula import ir
 
+Parts = list[ir.Address]
 _NEAREST, _HIGH, _MIDDLE, _LOW = range(4)
 _THREE = (_MIDDLE, _HIGH), (_HIGH, _MIDDLE), (_NEAREST, _NEAREST)
 _SIX = (_LOW, _HIGH), (_HIGH, _LOW), (_MIDDLE, _MIDDLE), *_THREE
+"""Which parts of A and of B are multiplied, the small terms first."""
 _LARGEST_BFLOAT16 = (2 - 2.0**-7) * 2.0**127
 
 
-def terms_of(product: ir.Matmul) -> tuple[tuple[int, int], ...]:
-    """Which parts of A and of B are multiplied, the small terms first."""
-    return _SIX if product.bf16 == 6 else _THREE if product.tf32 == 3 else _THREE[-1:]
+def add_terms(
+    b: ir.Builder, product: ir.Matmul, total: ir.Address, left: Parts, right: Parts, kind: tuple[str, ...]
+) -> None:
+    """One step along K for one instruction's piece of the result.
+
+    The tensor cores truncate their sums, so a long one drifts. Split operands therefore start each step from zero.
+    """
+    if product.tf32 != 3:
+        b.call("mma", total, left[0], right[0], params=kind)
+        return
+    step = b.allocate("step_sum", ir.FLOAT32, (4,))
+    with b.unrolled("r", step.size) as r:
+        b.store(step.at(r), 0.0)
+    for own, other in _SIX if product.bf16 == 6 else _THREE:
+        b.call("mma", step.at(0), left[own], right[other], params=kind)
+    with b.unrolled("r", step.size) as r:
+        place = total.buffer.at(total.args[0] + r)
+        b.store(place, place.load + step[r])
 
 
 def in_parts(b: ir.Builder, product: ir.Matmul, values: ir.Buffer) -> list[ir.Buffer]:
