@@ -43,7 +43,7 @@ def doubled_product(x, y, out, K: tl.constexpr, PRECISION: tl.constexpr):
 
 @pytest.mark.parametrize(
     ("precision", "depth", "error"),
-    [("tf32x3", 32, 1e-6), ("bf16x3", 32, 2e-5), ("bf16x6", 32, 1e-6), ("bf16x3", 24, 1e-6)],
+    [("tf32x3", 256, 5e-7), ("bf16x3", 32, 2e-5), ("bf16x6", 256, 5e-7), ("bf16x3", 24, 1e-6)],
 )
 def test_split_products_of_a_computed_operand(precision, depth, error, device):
     x, y, out = (torch.randn(shape, device=device) for shape in ((32, depth), (depth, 32), (32, 32)))
@@ -58,6 +58,20 @@ def test_split_products_keep_an_infinity(precision, device):
     x[3, 5] = float("inf")
     series[(1,)](x, out, precision, num_warps=2)
     assert torch.equal(out, torch.linalg.matrix_power(x, 3) / 2)
+
+
+@triton.jit
+def lone_product(x, y, out):
+    i = tl.arange(0, 64)
+    at = i[:, None] * 64 + i[None, :]
+    tl.store(out + at, tl.dot(tl.trans(tl.load(x + at)), tl.load(y + at)))
+
+
+def test_integers_are_turned_on_their_way_to_a_lone_product(launched, device):
+    x, y, out = (whole_numbers(64, 64, device=device, dtype=kind) for kind in (torch.int8, torch.int8, torch.int32))
+    kernel = launched(lambda: lone_product[(1,)](x, y, out))
+    assert torch.equal(out.float(), x.float().T @ y.float())
+    assert kernel.calls("wgmma_ss")
 
 
 @triton.jit
