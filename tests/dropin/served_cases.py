@@ -206,6 +206,13 @@ def test_the_zeros_for_an_unused_output_are_on_the_gpu():
     assert x.grad.tolist() == [2, 2]
 
 
+def test_layer_norm_rounds_its_gradients_once():
+    norm, rows = torch.nn.LayerNorm(2).cuda().bfloat16(), torch.tensor([[1, -1]] * 1024, device="cuda").bfloat16()
+    (result := norm(rows)).sum().backward()
+    assert on_gpu(result) and result.dtype == torch.bfloat16 and on_gpu(norm.weight.grad)
+    assert norm.weight.grad.tolist() == [1024, -1024] and norm.bias.grad.tolist() == [1024, 1024]
+
+
 def test_products_with_a_wider_result():
     a, total = torch.full((2, 2), 129, device="cuda").bfloat16(), torch.ones(2, 2, device="cuda")
     torch.addmm(total, a, a, out_dtype=torch.float32, alpha=2, out=total)

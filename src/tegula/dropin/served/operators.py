@@ -1,4 +1,4 @@
-"""Operators that PyTorch has only for CUDA, in terms of those that it has for the CPU."""
+"""Operators that PyTorch has only for CUDA, or does better there, in terms of those that it has for the CPU."""
 
 from __future__ import annotations
 
@@ -8,6 +8,21 @@ from typing import Any
 import torch
 
 from tegula.dropin.advice import Function
+
+SUMMED_NARROWLY = frozenset({torch.layer_norm, torch.nn.functional.layer_norm})
+"""On the CPU, the gradients of their 16-bit parameters are rounded after every row."""
+
+
+def in_float32(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call one of those so that it and its gradients round only once, as on a GPU."""
+    dtype = (args[0] if args else kwargs["input"]).dtype
+    if dtype not in (torch.float16, torch.bfloat16):
+        return function(*args, **kwargs)
+
+    def widened(value: Any) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+
+    return function(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()}).to(dtype)
 
 
 def _with_out_dtype(name: str, operands: int) -> Function:

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _device as default_device
 
 from tegula.dropin.advice import Function, around
+from tegula.dropin.served.operators import SUMMED_NARROWLY, in_float32
 from tegula.dropin.served.patching import called_by_torch, imitate
 
 GPU = torch.device("cuda", 0)
@@ -131,7 +132,7 @@ def serve(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         kwargs["device"] = _CPU
     # Taken before the call, which may give an input other memory (`parameter.data = ...`).
     given = [_storage(tensor) for tensor in inputs] if to_gpu else []
-    result = _call(function, args, kwargs)
+    result = (in_float32 if to_gpu and function in SUMMED_NARROWLY else _call)(function, args, kwargs)
     if named is not None and function in _SHARE_THEIR_SOURCE:
         if args and isinstance(args[0], torch.Tensor):
             return _transfer(args[0], result, to_gpu)
