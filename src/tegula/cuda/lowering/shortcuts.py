@@ -58,7 +58,15 @@ def _arguments(nest: Nest, body: ir.Block) -> list[ir.Expr]:
 
 
 def _with_tanh(body: ir.Block, formula: Callable[[ir.Expr], ir.Expr]) -> ir.Block:
-    return ir.map_exprs(body, lambda expr: ir.rewrite(expr, lambda n: formula(n.args[0]) if _is_tanh(n) else n))
+    """Each is worked out before its statement. Under a mask, the C compiler would give every element a branch."""
+    b = ir.Builder(body[0].loc)
+
+    def rule(node: ir.Expr) -> ir.Expr:
+        return b.let("tanh", formula(node.args[0])) if _is_tanh(node) else node
+
+    for stmt in body:
+        b.emit(ir.map_operands(stmt, lambda expr: ir.rewrite(expr, rule)))
+    return b.finish()
 
 
 def _near_zero(x: ir.Expr) -> ir.Expr:
