@@ -109,6 +109,8 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
 
     twins: dict[ir.Buffer, ir.Region] = {}
     rewritten: dict[ir.Stmt, list[ir.Stmt]] = {}
+    held: set[ir.Region] = set()
+    """First operands that stay in registers, though another product needs their transposes."""
     for fragment, ((writer, loops), *others) in writers.items():
         if others or fragment.scope is not ir.Scope.FRAGMENT or len(fragment.shape) != 2 or fragment.layout:
             continue
@@ -132,12 +134,14 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
             transposed = k_first if fragment.dtype.bits != 16 else comes_transposed(fragment)
             twin = twins[fragment] = shared_twin(fragment, fragment.extents, transposed)
             rewritten[writer] = [writer, ir.Copy(fragment.region, twin, loc=writer.loc)]
+            if not as_b and all(around == loops for _, around in as_a):
+                held.add(fragment.region)
 
     def redirect(stmt: ir.Stmt) -> ir.Stmt | list[ir.Stmt]:
         if not isinstance(stmt, ir.Matmul):
             return rewritten.get(stmt, stmt)
         a, b = (through(side, twins[side.buffer]) if side.buffer in twins else side for side in (stmt.a, stmt.b))
-        return [replace(stmt, a=a, b=b), *rewritten.get(stmt, [])[1:]]
+        return [replace(stmt, a=stmt.a if stmt.a in held else a, b=b), *rewritten.get(stmt, [])[1:]]
 
     return ir.transform(body, redirect)
 
