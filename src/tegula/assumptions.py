@@ -65,6 +65,7 @@ class Candidate:
     bound: str
     """What the cost model expects to take the longest."""
     spare_registers: int
+    gathers: bool
     order: str
     """The same for those that issue and await their products alike."""
     fits: bool

@@ -82,7 +82,8 @@ def _withdraw_misses(context: Context) -> None:
 def _candidate(proposal: Proposal, fits: bool, chosen: bool) -> Candidate:
     schedule, (cycles, bound) = proposal.schedule, proposal.estimate
     products = f"{bool(schedule.feeds)} {[[step.stmts[0].loc for step in order.steps] for order in schedule.orders]}"
-    return Candidate(str(schedule), cycles, bound, proposal.residents.spare_registers, products, fits, chosen)
+    spare = proposal.residents.spare_registers
+    return Candidate(str(schedule), cycles, bound, spare, schedule.gathers, products, fits, chosen)
 
 
 def _planned(kernel: ir.Kernel, schedule: Schedule, gpu: Gpu, context: Context) -> ir.Kernel:

@@ -15,6 +15,7 @@ _MOST_TRADED, _MOST_NAMED = 248, 255
 _MARGIN, _AMPLE_MARGIN = 8, 32
 _PRODUCERS = {False: (40, 24), True: (88, 72, 56, 40)}
 """What a producer may be left with, by whether it gathers."""
+_COPY_BYTES = 16
 
 
 def registers_needed(body: ir.Block) -> int:
@@ -71,9 +72,18 @@ def allowance(gpu: Gpu, kernel: ir.Kernel, schedule: Schedule, needed: int) -> A
         consumer = (launch * threads - producer * WARPGROUP) // consumers // REGISTER_GRAIN * REGISTER_GRAIN
         return Allowance(launch, producer, min(consumer, _MOST_TRADED))
 
-    shares = map(share, _PRODUCERS[schedule.gathers] if gpu.register_trading and consumers % WARPGROUP == 0 else ())
+    shares = map(share, _for_producer(schedule) if gpu.register_trading and consumers % WARPGROUP == 0 else ())
     trades = [each for each in shares if each.consumer > plain] or [Allowance(plain, plain, plain)]
     return next((each for each in trades if needed + _MARGIN <= each.consumer), trades[-1])
+
+
+def _for_producer(schedule: Schedule) -> list[int]:
+    """From what is ample, downwards. A thread keeps an address for each of its copies in a trip."""
+    gathered = (feed for feed in schedule.feeds if not feed.by_tma)
+    copies = sum(feed.buffer.nbytes for feed in gathered) // (_COPY_BYTES * WARPGROUP)
+    choices = _PRODUCERS[schedule.gathers]
+    ample = min((count for count in choices if count >= _SCALARS + _MARGIN + 2 * copies), default=choices[0])
+    return [count for count in choices if count <= ample]
 
 
 def block_threads(consumers: int, schedule: Schedule, registers: Allowance) -> int:

@@ -12,6 +12,8 @@ from tegula.toolchain.nvrtc import Usage
 _MOST_TRIES = 3
 _ANY_SPILL, _EACH_SPILLED_BYTE, _SERIALIZED = 0.02, 0.001, 0.3
 """The share of a kernel's time that each is taken to add."""
+_BESIDE_GATHERS = 2.5
+"""A factor on what spills cost where a producer's copies pass through the L1 cache too."""
 _EASILY_SPARED, _FEW_BLOCKS = 8, 3
 
 
@@ -23,9 +25,8 @@ def expected_cycles(candidates: Sequence[Candidate], usages: Mapping[int, Usage]
         spills = (u.spill_bytes for n, u in known.items() if candidate.spare_registers <= candidates[n].spare_registers)
         serialized = any(u.serialized_wgmma for n, u in known.items() if candidate.order == candidates[n].order)
         spilled = max(spills, default=0)
-        return candidate.cycles * (
-            1 + _ANY_SPILL * bool(spilled) + _EACH_SPILLED_BYTE * spilled + _SERIALIZED * serialized
-        )
+        spilling = (_ANY_SPILL * bool(spilled) + _EACH_SPILLED_BYTE * spilled) * _BESIDE_GATHERS**candidate.gathers
+        return candidate.cycles * (1 + spilling + _SERIALIZED * serialized)
 
     return [cycles(place, each) if each.fits else float("inf") for place, each in enumerate(candidates)]
 
