@@ -92,7 +92,7 @@ def test_rows(kernels, device):
 
 SERVING = {
     "paged decode": ("paged_decode", ([0, 1, 200], 8, 2, 128), (64, 3, 4), {"gathered", "cp-async"}),
-    "paged prefill": ("prefill", ([300, 0, 17], 1, 128, True), (128, 128, 3, 8), {"gathered"}),
+    "paged prefill": ("prefill", ([300, 0, 17], 1, 128, True), (128, 128, 3, 8), {"tma-load"}),
     "ragged prefill": ("prefill", ([300, 0, 17], 1, 128, False), (128, 128, 3, 8), {"tma-load"}),
     "block-sparse": ("block_sparse", (1, 4, 3, 128), (3, 8), {"tma-load"}),
     "routed": ("routed_gemm", ([130, 0, 7], 256, 2048), (256, 64, 3, 8), {"gathered"}),

@@ -56,3 +56,27 @@ def test_vectors_for_each_column_get_a_ring_if_tma_can_load_them(device, prefer,
     compiled = shifted[(1,)](a.half(), b.half(), shifts, gains, out, first, 150).binary
     assert torch.equal(out, expected.view(64, 3, 64).sum(1))
     assert ("ld.global" in compiled.ptx) == (first == 3)
+
+
+@triton.jit
+def both_ways(a, b, out, length):
+    """A computed tile is one product's first operand, and its transpose another's."""
+    i, j = tl.arange(0, 128), tl.arange(0, 64)
+    own = tl.load(a + i[:, None] * 64 + j)
+    down, across = tl.zeros((128, 64), tl.float32), tl.zeros((64, 64), tl.float32)
+    for start in range(0, length, 64):
+        other = tl.load(b + (start + j)[:, None] * 64 + j)
+        signs = tl.clamp(tl.dot(own, other.T), -1.0, 1.0).to(tl.float16)
+        down, across = tl.dot(signs, other, down), tl.dot(signs.T, own, across)
+    tl.store(out + i[:, None] * 64 + j, down)
+    tl.store(out + (128 + j)[:, None] * 64 + j, across)
+
+
+@pytest.mark.parametrize("reordered", [False, True])
+def test_an_operand_of_one_product_among_several_gets_two_slots(device, prefer, reordered):
+    prefer(alternates=True, orders=reordered)
+    a, b, out = whole(device, 128, 64), whole(device, 5, 64, 64), whole(device, 192, 64)
+    compiled = triton.jit(both_ways.fn)[(1,)](a.half(), b.half(), out, 320, num_warps=8).binary
+    signs = (a @ b.mT).clamp(-1, 1)
+    assert torch.equal(out, torch.cat([(signs @ b).sum(0), (signs.mT @ a).sum(0)]))
+    assert "alternated" in {remark.code for remark in compiled.remarks} and "tg_wgmma_rs_" in compiled.source

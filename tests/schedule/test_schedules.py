@@ -169,11 +169,11 @@ def check_products(kernel, device, m, n, k, shift=0, **options):
     return choices
 
 
-def test_trip_counts_from_memory_leave_the_grid_to_the_hardware(device):
+def test_trip_counts_from_memory_leave_the_balance_to_the_hardware(device):
     assert "persistent" in check_products(products(), device, 200, 328, 136)
     choices = check_products(products(counted=True), device, 200, 328, 136)
     assert "producer" in choices
-    assert "persistent" not in choices
+    assert "in rounds" in choices
 
 
 @pytest.mark.parametrize(("n", "k", "shift"), [(72, 68, 0), (70, 72, 0), (72, 72, 1), (72, 0, 0)])
@@ -274,7 +274,7 @@ def test_a_computed_operand_alternates_between_two_slots(device, prefer, trips, 
     got, choices = run(kernel, device, trips, a, b, torch.ones(12 * TILE, TILE))
     right = 2.0 * b[: trips * TILE]
     assert torch.equal(got, a[:, : trips * TILE].float() @ right + reused * right[::TILE].sum(0))
-    assert ("next trip's operand" in choices) != reused
+    assert ("take turns" in choices) != reused
 
 
 @pytest.mark.parametrize("k", [8, 72, 136, 456])

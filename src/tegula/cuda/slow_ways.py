@@ -38,10 +38,12 @@ def _few_threads(loop: ir.Parallel, threads: int) -> Iterator[Remark]:
 
 
 def _narrow_accesses(loop: ir.Parallel, context: Context) -> Iterator[Remark]:
-    """Those that no launch would make wide."""
+    """Those that no launch would make wide. The entries of a table that names rows are too few to matter."""
     hopeful = replace(context, witness=None, guards={})
     for stmt in ir.walk(loop.body):
-        for access in (a for a in ir.accesses(stmt) if a.buffer.scope is ir.Scope.GLOBAL and "volatile" not in a.hints):
+        accesses = [a for a in ir.accesses(stmt) if a.buffer.scope is ir.Scope.GLOBAL and "volatile" not in a.hints]
+        indices = set(ir.nodes(*(index for access in accesses for index in access.args)))
+        for access in (a for a in accesses if a not in indices or a.vars.issuperset(loop.vars)):
             axes = [(var, n) for var, n in zip(loop.vars, loop.shape, strict=True) if runs_along(access, var, context)]
             if axes and axes[-1][1] % 2 == 0 and widest_run(access, ir.TRUE, *axes[-1], hopeful) is None:
                 text = f"{access.buffer.root.name} is moved one element at a time: its alignment here is not known"

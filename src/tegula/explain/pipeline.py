@@ -187,7 +187,7 @@ class _Reader:
                 return step
             case ir.Copy(source, target):
                 text = f"TMA  {source.buffer.root.name} → {target.buffer.root.name}"
-                text += ", multicast" * (stmt.multicast > 1)
+                text += ", multicast" * (stmt.multicast > 1) + ", page by page" * (stmt.issuer is not None)
                 return self.step("store" if stmt.barrier is None else "load", text, stmt, target.buffer)
             case ir.Barrier():
                 return self.step("barrier", "", stmt)
@@ -199,7 +199,7 @@ class _Reader:
             inputs = [buffer for buffer in sources if buffer not in outputs]
             return self.step("store", f"{names(inputs or held)} → {names(outputs)}".strip(), stmt)
         if sources and not isinstance(stmt, ir.Let):
-            how = "cp.async  " if stmt.loc in self.asynchronous else ""
+            how = "cp.async  " if written and stmt.loc in self.asynchronous else ""
             return self.step("load", f"{how}{names(sources)} → {names(written) or 'registers'}", stmt, *written[:1])
         return self.step("compute", names(written), stmt) if written and not isinstance(stmt, ir.InitBarriers) else None
 

@@ -264,6 +264,8 @@ class Copy(TileOp):
     """Whether such a store adds to the target, as relaxed atomics do."""
     multicast: int = 1
     """The blocks of the cluster that all make this same bulk load, and split the work."""
+    issuer: Expr | None = None
+    """The threads where this holds each make this bulk load, with corners of their own. Without it, the first does."""
 
 
 @dataclass(frozen=True, eq=False)

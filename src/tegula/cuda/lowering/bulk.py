@@ -43,7 +43,7 @@ def _map_var(frame: Frame, transfer: Transfer) -> ir.Var:
 def _load(frame: Frame, copy: ir.Copy, barrier: ir.Address) -> None:
     b, transfer = frame.b, describe(copy.source, copy.target, frame.context, parts=copy.multicast, trusting=True)
     tensor_map, shared = _map_var(frame, transfer), frame.flat(copy.target.buffer)
-    with b.when(ir.equal(frame.thread, 0)):
+    with b.when(ir.equal(frame.thread, 0) if copy.issuer is None else copy.issuer):
         b.call("mbarrier_expect", barrier, shared.dtype.bytes_for(copy.target.size))
         if copy.multicast == 1:
             for box in transfer.boxes:

@@ -15,7 +15,7 @@ from tegula.cuda.schedule.halves import without_others_rows
 from tegula.cuda.schedule.modulo import Placed, staged
 from tegula.cuda.schedule.multicast import share_loads
 from tegula.cuda.schedule.prefetch import Prefetcher
-from tegula.cuda.schedule.producer import Channel, in_slots, open_channels, producer_program
+from tegula.cuda.schedule.producer import PRODUCER, Channel, in_slots, open_channels, producer_program
 from tegula.cuda.schedule.registers import allowance, block_threads, registers_needed
 from tegula.cuda.schedule.rings import Release, lower_handovers, open_rings
 from tegula.cuda.schedule.stores import rearrange_stores
@@ -106,6 +106,8 @@ def _remark(schedule: Schedule, kernel: ir.Kernel, context: Context) -> None:
     for feed in schedule.feeds:
         slots = schedule.slots if feed.loop else schedule.outer_slots
         code, how = _WAYS[feed.ways]
+        if feed.when_whole and feed.when_whole.pages > 1:
+            how = how.replace("TMA", f"TMA, as {feed.when_whole.pages} pages,")
         context.remark(code, how + f", into a ring of {slots} slots" * (slots > 1), feed.load.loc)
     for order in schedule.orders:
         if late := order.put_off:
@@ -114,7 +116,8 @@ def _remark(schedule: Schedule, kernel: ir.Kernel, context: Context) -> None:
             text = "reordered: products are issued early, and the threads compute while they run"
         context.remark("rotated" if late else "reordered", text, order.loop.loc)
     if schedule.persistent:
-        context.remark("persistent", f"persistent, with {schedule.blocks} block(s) on each multiprocessor", kernel.loc)
+        text = f"persistent, with {schedule.blocks} block(s) on each multiprocessor"
+        context.remark("persistent", text + ", in rounds of ever fewer tiles" * schedule.in_rounds, kernel.loc)
     if schedule.halves:
         context.remark("halved", "two blocks share each tile of a last wave that is at most half full", kernel.loc)
 
@@ -134,7 +137,7 @@ def _with_producer(
     producer = producer_program(kernel, channels, schedule.gathers, context)
     residency: Residency | None = None
     if schedule.persistent:
-        residency = plan_residency(kernel, schedule.blocks, schedule.paired, schedule.halves, context)
+        residency = plan_residency(kernel, schedule, context)
     half = residency.half if residency else None
     producer = without_others_rows(producer, consumer, half, context) if half is not None else producer
     consumer = lower_handovers(
@@ -160,7 +163,7 @@ def _with_producer(
         if trades:
             b.call("set_max_registers", params=(registers.producer, 0))
         with b.threads(consumers, loaders):
-            b.emit(*substitute_everywhere(producer, {kernel.thread: thread - consumers}))
+            b.emit(ir.Let(PRODUCER, thread - consumers), *producer)
             if schedule.gathers:  # a thread must outlive its copies
                 b.call("cp_async_commit")
                 b.call("cp_async_wait", params=(0,))

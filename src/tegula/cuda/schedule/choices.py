@@ -46,6 +46,8 @@ class Schedule:
     blocks: int = 0
     """With a producer, its registers and shared memory are divided among so many."""
     persistent: bool = False
+    in_rounds: bool = False
+    """Whether persistent blocks make way for others, a few times, so that the hardware can even out their work."""
     paired: bool = False
     """Whether two blocks form a cluster, and fetch once what both want."""
 
@@ -85,4 +87,6 @@ class Schedule:
         parts += [f"rotated at line {late[0]}" if late else "reordered"] * bool(self.orders)
         parts += ["operands in two slots"] * self.alternates
         parts += [f"{self.blocks} block{'s' * (self.blocks > 1)} to a multiprocessor"] * bool(self.blocks)
-        return ", ".join([*parts, *["persistent"] * self.persistent, *["in pairs"] * self.paired])
+        return ", ".join(
+            [*parts, *["persistent" + " in rounds" * self.in_rounds] * self.persistent, *["in pairs"] * self.paired]
+        )

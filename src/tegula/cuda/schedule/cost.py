@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tegula import ir
 from tegula.cuda.schedule.choices import Schedule
+from tegula.cuda.schedule.grid import ROUNDS
 from tegula.cuda.schedule.order import is_pipelined
 from tegula.cuda.schedule.rings import Acquire, Release, Ring
 from tegula.cuda.schedule.work import Work, likely, trip_range, work_of
@@ -40,7 +41,7 @@ class Constants(NamedTuple):
     wgmma_latency: float = 26
     mma_latency: float = 33
     collective_latency: float = 45
-    barrier_latency: float = 55
+    barrier_latency: float = 40
     handover_latency: float = 45
     warps_handover: float = 12
     """What it adds where each warp reads a slot, and has to fence and release it."""
@@ -70,6 +71,10 @@ class Constants(NamedTuple):
     """A factor on the products of warps that also make the loads, and meet at a barrier in each trip."""
     unpipelined: float = 1.1
     """A factor for a loop of products as written: blocks that start together do not overlap as well as they could."""
+    lone_slot: float = 1.2
+    """A factor for a block that is alone and has one slot: nothing else runs while that is filled."""
+    second_slot: float = 0.97
+    """A factor where a computed operand has two slots, so that the warps meet only once in a trip."""
     spill: float = 0.039
     """The share of time that each missing register adds."""
     tight_registers: float = 0.029
@@ -288,8 +293,9 @@ class _Clock:
             if self.loop:
                 self.loop.prefetched += work.loaded
             return alone
-        writes_shared = any(buffer.scope is ir.Scope.SHARED for buffer in ir.effects(stmt).writes)
-        return alone + self.awaited(stmt, work.loaded, writes_shared) + c.barrier_latency * writes_shared
+        shared = [buffer for buffer in ir.effects(stmt).writes if buffer.scope is ir.Scope.SHARED]
+        barriers = 2 if any(not buffer.managed for buffer in shared) else 0  # one before it, and one after
+        return alone + self.awaited(stmt, work.loaded, bool(shared)) + c.barrier_latency * barriers
 
     def awaited(self, stmt: ir.Stmt, size: float, writes_shared: bool) -> float:
         """Loads that the threads wait for. Neighbours that do not depend on each other share one latency."""
@@ -340,6 +346,9 @@ def estimate(
     cycles *= c.narrow_producer if schedule.feeds and tile.is_light else 1
     cycles *= c.tiny_feeds if schedule.feeds and tile.is_tiny else 1
     cycles *= c.unpipelined if not schedule.loops and any(loop.work.flops for loop in tile.loops) else 1
+    refills = schedule.feeds and any(loop.counts[1] > 1 for loop in tile.loops)
+    cycles *= c.lone_slot if refills and schedule.slots == residents.blocks == 1 else 1
+    cycles *= c.second_slot if schedule.alternates else 1
     cycles *= 1 + c.tight_registers * min(max(1 - residents.spare_registers / _AMPLE_REGISTERS, 0), 1)
     copies = schedule.loops and all(feed.ways == ("cp.async",) for feed in schedule.feeds if feed.loop)
     lost_cache = c.lost_copy_cache if copies else c.lost_cache
@@ -370,6 +379,7 @@ def _launch(tile: Profile, schedule: Schedule, blocks: int, tiles: int, usual_tr
     others = ((tiles / waves) ** c.softness - 1) ** (1 / c.softness)
     computing = waves * _norm(c.softness, alone, *(others * cycles for cycles in busy.values()))
     busy["global memory"] = total.loaded / rate + total.stored / c.store_rate
+    start *= min(waves, ROUNDS) if schedule.in_rounds else 1
     cycles = start + _norm(c.memory_softness, computing, busy["global memory"] * tiles)
     is_full = max(busy.values()) * tiles > _FULL * cycles
     return Estimate(cycles, max(busy, key=busy.__getitem__) if is_full else "latency")

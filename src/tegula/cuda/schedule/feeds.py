@@ -8,14 +8,14 @@ from tegula import ir
 from tegula.assumptions import Unsuited
 from tegula.cuda.layouts.coalescing import wishes_of
 from tegula.cuda.schedule.order import Order, filled_buffer, holds, is_pipelined, jumps_out
+from tegula.cuda.schedule.pages import WholeLoad, whole_load
 from tegula.cuda.schedule.rings import with_slots
 from tegula.cuda.schedule.tensor_maps import describe
 from tegula.cuda.schedule.waits import is_wgmma
-from tegula.cuda.schedule.whole_tiles import whole_tile
 from tegula.hardware.operations import Among
 from tegula.passes.context import Context
 from tegula.passes.groups import Divergence
-from tegula.passes.tiles import copy_as_parallel, region_at
+from tegula.passes.tiles import copy_as_parallel
 
 _MOST_INDEX_BYTES = 4 << 10
 """In a tile of indices or masks that the producer works out for itself."""
@@ -32,8 +32,8 @@ class Feed:
     buffer: ir.Buffer
     by_tma: bool
     """Otherwise the producer's threads gather it by `cp.async`."""
-    when_whole: tuple[ir.Expr, ir.Copy] | None
-    """For a gather: a test of the tile at hand, and the copy by TMA that does the same if it holds."""
+    when_whole: WholeLoad | None
+    """For a gather that TMA can make unless a mask cuts it."""
     block: ir.Block
     needs: frozenset[ir.Stmt]
     """The load, and the control flow, the scalars and the tiles of indices that it depends on."""
@@ -138,7 +138,8 @@ def _as_feed(load: ir.Stmt, kernel: ir.Kernel, order: Order, context: Context) -
     whole, obstacle = None, _tma_obstacle(load, context)
     if obstacle:
         elements = load if isinstance(load, ir.Parallel) else copy_as_parallel(load)
-        if not (whole := _when_whole(elements, context)):
+        whole = whole_load(elements, block[: block.index(load)], order, context)
+        if not (whole := None if whole and _tma_obstacle(whole.copy, context) else whole):
             context.remark(obstacle.code, f"this load does not use TMA: {obstacle}", load.loc, missed=True)
         widths = (wish.width * wish.bits for wish in wishes_of(elements, context) if wish.is_global)
         if buffer.size > _MOST_AWAITED and not whole and max(widths, default=0) < _LEAST_COPY_BITS:
@@ -157,24 +158,6 @@ def _tma_obstacle(load: ir.Stmt, context: Context) -> Unsuited | None:
     except Unsuited as reason:
         return reason
     return None
-
-
-def _when_whole(load: ir.Parallel, context: Context) -> tuple[ir.Expr, ir.Copy] | None:
-    match load.body:
-        case (ir.Store(element, ir.Apply("select", (mask, ir.Load() as source, _))),):
-            pass
-        case (ir.Store(element, ir.Load() as source),):
-            mask = ir.TRUE
-        case _:
-            return None
-    if source.buffer.scope is not ir.Scope.GLOBAL or not (target := region_at(element, load)):
-        return None
-    try:
-        condition, region = whole_tile(source, mask, load, context)
-    except Unsuited:
-        return None
-    copy = ir.Copy(region, target, loc=load.loc)
-    return None if _tma_obstacle(copy, context) else (condition, copy)
 
 
 def _dependencies(load: ir.Stmt, kernel: ir.Kernel, order: Order) -> frozenset[ir.Stmt]:

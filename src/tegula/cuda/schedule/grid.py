@@ -7,12 +7,16 @@ from math import prod
 from typing import NamedTuple
 
 from tegula import ir
+from tegula.cuda.schedule.choices import Schedule
 from tegula.cuda.schedule.order import Order, holds
 from tegula.ir.simplify import proves, simplify
 from tegula.passes.context import Context
 
 PAIR = 2
 _MOST_TILES = 1 << 30
+_SCATTER = 0x9E3779B1
+ROUNDS = 6
+"""Where data decides how long a tile takes, so many blocks follow each other in each place on the device."""
 
 
 def constant_tiles(kernel: ir.Kernel) -> int | None:
@@ -98,12 +102,19 @@ class Partner(NamedTuple):
 
 @dataclass(frozen=True)
 class Residency:
-    """A grid of just the blocks that the device holds at once, each of which works through its share of the tiles."""
+    """A grid of just the blocks that the device holds at once, each of which works through its share of the tiles.
+
+    Where data decides how long a tile takes, no fixed shares are even. Then the grid has several *rounds* of such
+    blocks, and each round takes about half of the tiles that are left. The hardware starts a block wherever one has
+    ended, so the short ones at the end level out what the long ones left.
+    """
 
     kernel: ir.Kernel
     tiles: ir.Expr
     grid: tuple[ir.Expr, ir.Expr, ir.Expr]
     block_ids: tuple[ir.Var, ir.Var, ir.Var]
+    wave: ir.Expr | None
+    """If the blocks come in rounds, those of one round."""
     uneven: bool
     """Whether some tiles take longer than others."""
     longest_last: bool
@@ -119,12 +130,10 @@ class Residency:
 
     def around(self, body: ir.Block, warpgroup: ir.Expr | None = None) -> ir.Block:
         """A body, run once for each of the block's tiles. A `warpgroup` leaves out the tile that is another block's."""
+        if self.wave is not None:
+            return self.in_rounds(body, self.wave)
         b, block = ir.Builder(self.kernel.loc), self.block_ids[0]
-        blocks, tiles = (
-            ir.Var("blocks", ir.INT32, ir.Range(1, _MOST_TILES)),
-            ir.Var("tiles", ir.INT32, ir.Range(1, _MOST_TILES)),
-        )
-        b.emit(ir.Let(blocks, self.grid[0]), ir.Let(tiles, self.tiles))
+        blocks, tiles = _count(b, "blocks", self.grid[0]), _count(b, "tiles", self.tiles)
 
         def place(turn: ir.Expr) -> ir.Expr:
             # Going to and fro gives a block that had a long tile a short one next.
@@ -138,8 +147,7 @@ class Residency:
         with b.for_("turn", whole_turns + ir.cast(has_last, ir.INT32), unroll=False) as turn:
             is_half = halved & ir.equal(turn, whole_turns)
             number = turn * blocks + ir.select(is_half, block // 2, place(turn))
-            tile = ir.Var("tile", ir.INT32, ir.Range(0, max(min(self.tiles.range.high, _MOST_TILES) - 1, 0)))
-            b.emit(ir.Let(tile, tiles - 1 - number if self.longest_last else number), *_bind_ids(self.kernel, tile))
+            tile = self.take(b, tiles - 1 - number if self.longest_last else number)
             if self.half is not None:
                 b.emit(ir.Let(self.half, ir.select(is_half, block % 2, -1)))
             if self.partner:
@@ -147,6 +155,36 @@ class Residency:
                 b.emit(*_bind_ids(replace(self.kernel, block_ids=self.partner.ids), ir.minimum(tile ^ 1, tiles - 1)))
             b.emit(*body)
         return b.finish()
+
+    def in_rounds(self, body: ir.Block, wave: ir.Expr) -> ir.Block:
+        b = ir.Builder(self.kernel.loc)
+        blocks, tiles = _count(b, "blocks", wave), _count(b, "tiles", self.tiles)
+        turns = _count(b, "turns", (tiles - 1) // blocks + 1)
+        own, spare = b.let("round", self.block_ids[0] // blocks), b.let("spare", ir.maximum(turns - ROUNDS, 0))
+
+        def first_turn(number: ir.Expr) -> ir.Expr:
+            return number + spare - ir.select(number < ROUNDS, spare >> number, 0)
+
+        with b.for_("turn", first_turn(own + 1) - first_turn(own), unroll=False) as step:
+            turn = b.let("turn", first_turn(own) + step)
+            # A block's place moves at random, or one long sequence might meet it in every turn.
+            scatter = ir.cast(ir.cast(step * step, ir.UINT32) * ir.Const(_SCATTER, ir.UINT32) >> 16, ir.INT32)
+            number = b.let("number", turn * blocks + (self.block_ids[0] + scatter) % blocks)
+            with b.when(number < tiles):
+                self.take(b, number)
+                b.emit(*body)
+        return b.finish()
+
+    def take(self, b: ir.Builder, number: ir.Expr) -> ir.Var:
+        tile = ir.Var("tile", ir.INT32, ir.Range(0, max(min(self.tiles.range.high, _MOST_TILES) - 1, 0)))
+        b.emit(ir.Let(tile, number), *_bind_ids(self.kernel, tile))
+        return tile
+
+
+def _count(b: ir.Builder, name: str, value: ir.Expr) -> ir.Var:
+    count = ir.Var(name, ir.INT32, ir.Range(1, _MOST_TILES))
+    b.emit(ir.Let(count, value))
+    return count
 
 
 def _steering(kernel: ir.Kernel) -> dict[ir.Stmt, list[ir.Expr]]:
@@ -159,18 +197,22 @@ def _steering(kernel: ir.Kernel) -> dict[ir.Stmt, list[ir.Expr]]:
 
 
 def may_persist(kernel: ir.Kernel, context: Context) -> bool:
-    """Not where blocks may wait for each other, or where only the hardware's scheduler can balance their work.
-
-    Data may decide whether a tile is skipped, as the tiles past the end of a routing table are, but not its trips.
-    """
+    """Not where blocks may wait for each other. A `while` that reads nothing which the kernel writes is no wait."""
     signals = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Atomic))
-    talks = kernel.cooperative or holds(kernel.body, ir.While)
-    talks |= any(stmt.result is not None or stmt.order != "relaxed" for stmt in signals)
+    talks = kernel.cooperative or any(stmt.result is not None or stmt.order != "relaxed" for stmt in signals)
+    if talks or Order(kernel.body).waits:
+        return False
+    polled = ir.effects(*(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.While))).reads
+    return context.assume_apart(polled, ir.effects(*kernel.body).writes) and _tile_count(kernel, context) is not None
+
+
+def needs_rounds(kernel: ir.Kernel, context: Context) -> bool:
+    """Whether data decides a tile's trips. That it skips tiles, as past the end of a routing table, does not count."""
     order, steering = Order(kernel.body), _steering(kernel)
     known = context.launch_vars | {stmt.var for stmt in steering if isinstance(stmt, ir.For)} | set(kernel.block_ids)
     trips = (e for stmt, exprs in steering.items() if isinstance(stmt, ir.For) or order.loops(stmt) for e in exprs)
-    by_data = any(expr.reads_memory or not expr.vars <= known for expr in trips)
-    return not talks and not by_data and _tile_count(kernel, context) is not None
+    loops = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.While) and holds((stmt,), ir.Matmul))
+    return any(expr.reads_memory or not expr.vars <= known for expr in trips) or any(loops)
 
 
 def is_uneven(kernel: ir.Kernel) -> bool:
@@ -178,20 +220,23 @@ def is_uneven(kernel: ir.Kernel) -> bool:
     return any(not e.vars.isdisjoint(kernel.block_ids) for exprs in _steering(kernel).values() for e in exprs)
 
 
-def plan_residency(
-    kernel: ir.Kernel, per_multiprocessor: int, paired: bool, halves: bool, context: Context
-) -> Residency:
+def plan_residency(kernel: ir.Kernel, schedule: Schedule, context: Context) -> Residency:
     """For a kernel that `may_persist`."""
-    tiles, partner = _tile_count(kernel, context), None
+    tiles, partner, wave = _tile_count(kernel, context), None, ir.MULTIPROCESSORS * schedule.blocks
     assert tiles is not None
-    blocks = ir.minimum(
-        ir.minimum(tiles, _MOST_TILES // 2) * 2 if halves else tiles, ir.MULTIPROCESSORS * per_multiprocessor
-    )
-    if paired:
-        blocks = ir.minimum(tiles + 1, ir.maximum(ir.MULTIPROCESSORS * per_multiprocessor, PAIR)) // PAIR * PAIR
+    blocks = ir.minimum(ir.minimum(tiles, _MOST_TILES // 2) * 2 if schedule.halves else tiles, wave)
+    if schedule.in_rounds:
+        blocks = ir.select(tiles > wave * (ROUNDS - 1), wave * ROUNDS, tiles)
+    if schedule.paired:
+        blocks = ir.minimum(tiles + 1, ir.maximum(wave, PAIR)) // PAIR * PAIR
         x, y, z = (ir.Var(f"partner_{var.name}", var.dtype, var.range) for var in kernel.block_ids)
         partner = Partner(ir.Var("has_partner", ir.BOOL), (x, y, z))
+    grid, half = (blocks, ir.ONE, ir.ONE), ir.Var("half", ir.INT32, ir.Range(-1, 1)) if schedule.halves else None
+    rounds = wave if schedule.in_rounds else None
+    return Residency(kernel, tiles, grid, _new_ids(grid), rounds, is_uneven(kernel), _grows(kernel), partner, half)
+
+
+def _grows(kernel: ir.Kernel) -> bool:
+    """Whether later tiles seem to take more trips."""
     loops = (stmt for stmt in _steering(kernel) if isinstance(stmt, ir.For))
-    grows, grid = any(not loop.stop.vars.isdisjoint(kernel.block_ids) for loop in loops), (blocks, ir.ONE, ir.ONE)
-    half = ir.Var("half", ir.INT32, ir.Range(-1, 1)) if halves else None
-    return Residency(kernel, tiles, grid, _new_ids(grid), is_uneven(kernel), grows, partner, half)
+    return any(not loop.stop.vars.isdisjoint(kernel.block_ids) for loop in loops)

@@ -103,7 +103,7 @@ class _Finder:
             elif isinstance(stmt, ir.Let) and not stmt.value.reads_memory:
                 names[stmt.var] = ir.substitute(stmt.value, names)
             elif isinstance(stmt, ir.Let):
-                yield from (self._load(stmt, part, names, condition) for part in _masked_loads(stmt.value))
+                yield from (self._load(stmt, part, names, condition) for part in masked_loads(stmt.value))
             elif isinstance(stmt, ir.Parallel) and not stmt.asynchronous:
                 yield from self._in_tile(stmt, dict(names), condition)
             elif not isinstance(stmt, ir.TileOp) and any(map(_reads_global, _all_operands(stmt))):
@@ -115,7 +115,7 @@ class _Finder:
             if isinstance(stmt, ir.Let) and not stmt.value.reads_memory:
                 names[stmt.var] = ir.substitute(stmt.value, names)
             elif isinstance(stmt, ir.Let | ir.Store):
-                parts = [part for root in ir.expressions(stmt) for part in _masked_loads(root) if part not in seen]
+                parts = [part for root in ir.expressions(stmt) for part in masked_loads(root) if part not in seen]
                 seen.update(parts)
                 yield from (self._load(tile, part, names, condition) for part in dict.fromkeys(parts))
             elif any(map(_reads_global, _all_operands(stmt))):
@@ -155,7 +155,7 @@ def _is_masked_load(value: ir.Expr) -> bool:
     return isinstance(value, ir.Load) or (isinstance(value.args[1], ir.Load) and not value.args[2].reads_memory)
 
 
-def _masked_loads(root: ir.Expr) -> list[ir.Expr]:
+def masked_loads(root: ir.Expr) -> list[ir.Expr]:
     """The outermost parts of an expression that load from global memory, or choose whether to."""
     found: dict[ir.Expr, None] = {}
 

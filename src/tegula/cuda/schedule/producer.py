@@ -14,10 +14,13 @@ from tegula.cuda.schedule.grid import PAIR
 from tegula.cuda.schedule.order import without_copies
 from tegula.cuda.schedule.rings import Acquire, Release, Ring, in_slot, make_ring, take_turn
 from tegula.hardware.devices import WARPGROUP
+from tegula.passes.cleanup import drop_dead
 from tegula.passes.context import Context
 from tegula.passes.rebind import operands_of
 
 _ROOM_FOR_INDICES = 4 << 10
+PRODUCER = ir.index_var("producer", WARPGROUP)
+"""A thread's number within the producer."""
 
 
 @dataclass(frozen=True)
@@ -91,18 +94,15 @@ def producer_program(kernel: ir.Kernel, channels: list[Channel], gathers: bool, 
 
 
 def _filling(feed: Feed, channel: Channel) -> ir.Block:
-    load, full, b = feed.load, channel.ring.full(channel.slot), ir.Builder(feed.load.loc)
-    if isinstance(load, ir.Parallel) and not feed.when_whole:
-        load = _with_indices_first(b, load)
-    if feed is channel.feeds[0]:
-        take_turn(b, channel.ring, channel.slot, producer=True)
-    if isinstance(load, ir.Copy):
+    load, whole, full, b = feed.load, feed.when_whole, channel.ring.full(channel.slot), ir.Builder(feed.load.loc)
+    if whole:
+        load = whole.either(b, PRODUCER, full)
+    elif isinstance(load, ir.Copy):
         load = replace(load, mode="bulk", barrier=full) if feed.by_tma else replace(load, mode="async")
     elif isinstance(load, ir.Parallel):
-        load = replace(load, asynchronous=True)
-    if feed.when_whole:
-        is_whole, copy = feed.when_whole
-        load = ir.If(is_whole, (replace(copy, mode="bulk", barrier=full),), (load,), loc=load.loc)
+        load = replace(_with_indices_first(b, load), asynchronous=True)
+    if feed is channel.feeds[0]:
+        take_turn(b, channel.ring, channel.slot, producer=True)
     b.emit(load)
     if feed is channel.feeds[-1]:
         if not all(feed.by_tma for feed in channel.feeds):
@@ -134,8 +134,9 @@ def _laid_out_afresh(producer: ir.Kernel, context: Context) -> ir.Block:
     """The producer holds its own copy of each tile of indices, in the layout that its loads want."""
     tiles = (b for b in ir.buffers(producer.body) if b.scope in (ir.Scope.FRAGMENT, ir.Scope.SHARED) and not b.managed)
     own = {tile: replace(tile, scope=ir.Scope.FRAGMENT, layout=None, tiling=None) for tile in tiles}
-    body = without_copies(ir.replace_buffers(producer.body, own), own.values())  # those served the consumers' layouts
+    body = without_copies(
+        ir.replace_buffers(drop_dead(producer.body), own), own.values()
+    )  # those served the consumers' layouts
     body = ir.transform(body, lambda stmt: replace(stmt, layout=None) if isinstance(stmt, ir.Parallel) else stmt)
-    thread = ir.index_var("producer", WARPGROUP)
-    laid = infer_layouts(replace(producer, body=body, threads=WARPGROUP, thread=thread), context, _ROOM_FOR_INDICES)
-    return ir.substitute_in(laid.body, {thread: producer.thread})
+    producer = replace(producer, body=body, threads=WARPGROUP, thread=PRODUCER)
+    return infer_layouts(producer, context, _ROOM_FOR_INDICES).body

@@ -16,11 +16,11 @@ from tegula.cuda.schedule.feeds import Feed, find_feeds
 from tegula.cuda.schedule.footprint import Footprint, footprint
 from tegula.cuda.schedule.forms import two_trips_at_once, vectors_in_shared
 from tegula.cuda.schedule.graph import dependence_graph
-from tegula.cuda.schedule.grid import constant_tiles, may_persist
+from tegula.cuda.schedule.grid import constant_tiles, may_persist, needs_rounds
 from tegula.cuda.schedule.halves import may_halve
 from tegula.cuda.schedule.modulo import trip_orders
 from tegula.cuda.schedule.multicast import may_pair
-from tegula.cuda.schedule.order import most_trips
+from tegula.cuda.schedule.order import holds, most_trips
 from tegula.cuda.schedule.prefetch import Prefetch, find_prefetches
 from tegula.cuda.schedule.registers import allowance, block_threads, registers_at_launch, registers_needed
 from tegula.cuda.schedule.rings import Exchange
@@ -138,17 +138,18 @@ class _Space:
 
     def ordered(self, plan: Schedule, may_rotate: bool) -> Iterator[Schedule]:
         """The plan as it is, and with each loop's best order, its second best, and so on."""
-        yield plan
-        if may_rotate and any(isinstance(stmt, Exchange) for stmt in ir.walk(self.alternated)):
-            yield replace(plan, alternates=True)
         cycles = partial(cycles_with_stores, threads=self.kernel.threads, gpu=self.gpu)
         choices = [trip_orders(dependence_graph(loop, plan.early_loads), cycles, may_rotate) for loop in plan.loops]
-        for place in range(max(map(len, choices)) if self.context.options.rotate else 0):
-            yield replace(plan, orders=tuple(orders[min(place, len(orders) - 1)] for orders in choices if orders))
+        places = range(max(map(len, choices)) if self.context.options.rotate else 0)
+        orders = (tuple(each[min(place, len(each) - 1)] for each in choices if each) for place in places)
+        for ordered in (plan, *(replace(plan, orders=each) for each in orders)):
+            yield ordered
+            if may_rotate and not ordered.is_rotated and self.may_alternate:
+                yield replace(ordered, alternates=True)
 
     @cached_property
-    def alternated(self) -> ir.Block:
-        return alternate_operands(self.kernel.body, self.scratch())
+    def may_alternate(self) -> bool:
+        return holds(alternate_operands(self.kernel.body, self.scratch()), Exchange)
 
     def proposals(self, plan: Schedule) -> Iterator[Proposal]:
         body = sketch(self.kernel, plan, self.scratch())
@@ -197,12 +198,14 @@ class _Space:
         """How many blocks share a multiprocessor, and whether they stay."""
         if not plan.feeds:
             yield plan
-        for blocks in _BLOCKS if plan.feeds else ():
+            return
+        in_rounds = needs_rounds(self.kernel, self.context)
+        for blocks in _BLOCKS:
             yield replace(plan, blocks=blocks)
             if self.may_persist:
-                halves = blocks == 1 and may_halve(self.kernel, plan.feeds, self.context)
-                yield replace(plan, blocks=blocks, persistent=True, halves=halves)
-        if plan.feeds and self.may_persist and may_pair(self.kernel, plan.feeds, self.gpu, self.context):
+                halves = blocks == 1 and not in_rounds and may_halve(self.kernel, plan.feeds, self.context)
+                yield replace(plan, blocks=blocks, persistent=True, in_rounds=in_rounds, halves=halves)
+        if self.may_persist and not in_rounds and may_pair(self.kernel, plan.feeds, self.gpu, self.context):
             yield replace(plan, blocks=1, persistent=True, paired=True)
 
     def spendings(self, plan: Schedule) -> Iterator[Schedule]:

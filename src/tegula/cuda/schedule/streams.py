@@ -75,13 +75,14 @@ class _Streamer:
     ) -> ir.Block:
         assert loop.layout
         is_whole: ir.Expr
-        loops, is_whole = self.order.loops(writer), ir.TRUE
+        entries: ir.Block
+        loops, entries, is_whole = self.order.loops(writer), (), ir.TRUE
         try:
             staging = self.checked_staging(loop, target)
         except Unsuited:
             if store.target.buffer.scope is not ir.Scope.GLOBAL or (loops and not atomic):
                 raise
-            is_whole, target = whole_tile(store.target, mask, loop, self.context)
+            entries, is_whole, target = whole_tile(store.target, mask, loop, self.context)
             staging = self.checked_staging(loop, target)
         assert target is not None
         self.check_order(writer, atomic, target.buffer.root)
@@ -97,7 +98,7 @@ class _Streamer:
             b.call("fence_proxy_async_global")  # or the engine may overtake the threads' earlier stores
         copy = ir.Copy(tile.region, target, "bulk", staging=staging, adds=atomic is not None, loc=writer.loc)
         by_threads = storing_from(tile, loop, mask, atomic or store)
-        b.emit(copy if is_whole is ir.TRUE else ir.If(is_whole, (copy,), (by_threads,), loc=writer.loc))
+        b.emit(*entries, copy if is_whole is ir.TRUE else ir.If(is_whole, (copy,), (by_threads,), loc=writer.loc))
         return b.finish()
 
     def checked_staging(self, loop: ir.Parallel, target: ir.Region | None) -> ir.Buffer:

@@ -162,7 +162,8 @@ class _Timeline:
             if not (isinstance(stmt, ir.For) and self._overlap_trips(stmt)):
                 self.stmts.append(ir.map_blocks(stmt, _drained))
         else:
-            blocking = [n for n, flight in enumerate(self.flights, 1) if flight.blocks(stmt) or is_opaque(stmt)]
+            waits_for_all = is_opaque(stmt) and not isinstance(stmt, Exchange)  # it is about the last trip's products
+            blocking = [n for n, flight in enumerate(self.flights, 1) if waits_for_all or flight.blocks(stmt)]
             self.land(max(blocking, default=0))
             if isinstance(stmt, ir.Matmul) and is_wgmma(stmt):
                 stmt = replace(stmt, asynchronous=True)
