@@ -75,7 +75,12 @@ def _copy_words(frame: Frame, loop: ir.Parallel) -> bool:
             frame.b.call("pin", registers.at(0), params=(to.nbytes // 4,))
             with frame.b.unrolled("word", to.nbytes // 4) as word:
                 place = word * (32 // to.dtype.bits)
-                frame.b.call("move", to.at(place), registers.at(place), params=(4,))
+                # ptxas 13.0 would merge the two sides of a plain move, and then serialize a product that reads one.
+                both = frame.b.allocate("both", ir.UINT32, (1,)).at(0)
+                frame.b.call("move", both, registers.at(place), params=(4,))
+                same = (both.load, ir.Const(0, ir.UINT32), ir.Const(0x3210, ir.UINT32))
+                frame.b.store(both, frame.b.call_for(ir.UINT32, "byte_permute", *same))
+                frame.b.call("move", to.at(place), both, params=(4,))
             return True
     return False
 
