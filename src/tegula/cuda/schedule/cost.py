@@ -77,6 +77,8 @@ class Constants(NamedTuple):
     """A factor where a computed operand has two slots, so that the warps meet only once in a trip."""
     spill: float = 0.039
     """The share of time that each missing register adds."""
+    rare_spill: float = 0.004
+    """The same for one that is missing only outside the pipelined loops."""
     tight_registers: float = 0.029
     """The share that it adds to have none to spare, for the risk of spills."""
     lost_cache: float = 0.01
@@ -325,6 +327,7 @@ class Residents(NamedTuple):
     shared_bytes: int
     spare_registers: int
     """Of each computing thread. If negative, it will spill."""
+    spare_in_loops: int
 
 
 class Estimate(NamedTuple):
@@ -342,7 +345,8 @@ def estimate(
     launches = dict.fromkeys((known or n, trips or (1 if is_fixed else length)) for n, length in tile.launches)
     times = [_launch(tile, schedule, residents.blocks, *launch) for launch in launches]
     cycles = prod(time.cycles for time in times) ** (1 / len(times))
-    cycles *= 1 + c.spill * max(-residents.spare_registers - _DOUBTFUL_REGISTERS, 0) + c.pairing * schedule.paired
+    missing, always = (max(-n - _DOUBTFUL_REGISTERS, 0) for n in (residents.spare_registers, residents.spare_in_loops))
+    cycles *= 1 + c.spill * always + c.rare_spill * (missing - always) + c.pairing * schedule.paired
     cycles *= c.narrow_producer if schedule.feeds and tile.is_light else 1
     cycles *= c.tiny_feeds if schedule.feeds and tile.is_tiny else 1
     cycles *= c.unpipelined if not schedule.loops and any(loop.work.flops for loop in tile.loops) else 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tegula import ir
 from tegula.cuda.matmul.shapes import wgmma_registers
 from tegula.cuda.schedule.choices import Schedule
+from tegula.cuda.schedule.order import is_pipelined
 from tegula.hardware.devices import REGISTER_GRAIN, WARP, WARPGROUP, Gpu
 
 _SCALARS = 32
@@ -18,9 +19,9 @@ _PRODUCERS = {False: (40, 24), True: (88, 72, 56, 40)}
 _COPY_BYTES = 16
 
 
-def registers_needed(body: ir.Block) -> int:
-    """An estimate from the fragments that are live between statements."""
-    peak = 0
+def registers_needed(body: ir.Block, in_loops: bool = False) -> int:
+    """An estimate from the fragments that are live between statements, or just those of the pipelined loops."""
+    peak, counted = 0, set(ir.walk(filter(is_pipelined, ir.walk(body))) if in_loops else ir.walk(body))
 
     def size(live: frozenset[ir.Buffer]) -> int:
         return sum(-(-f.layout.register_count * f.dtype.bits // 32) for f in live if f.layout)
@@ -34,7 +35,7 @@ def registers_needed(body: ir.Block) -> int:
                 live = live_before(stmt.then, live) | live_before(stmt.otherwise, live)
             else:
                 live = live - ir.effects(stmt).writes | ir.effects(stmt).reads
-            peak = max(peak, size(live))
+            peak = max(peak, size(live)) if stmt in counted else peak
         return live
 
     live_before(body, frozenset())

@@ -154,6 +154,7 @@ class _Space:
     def proposals(self, plan: Schedule) -> Iterator[Proposal]:
         body = sketch(self.kernel, plan, self.scratch())
         tile, needed = profile(self.kernel, body, plan, self.gpu), registers_needed(body)
+        needed_in_loops = registers_needed(body, in_loops=True)
         alternating = {buffer for stmt in ir.walk(body) if isinstance(stmt, Exchange) for buffer in stmt.buffers}
         second_slots = sum(buffer.nbytes // 2 for buffer in alternating)
         if plan.alternates and not second_slots:
@@ -181,7 +182,9 @@ class _Space:
                 )
                 if (blocks >= max(schedule.blocks, 1) and not again) or schedule in AS_WRITTEN:
                     blocks = schedule.blocks if schedule.persistent else max(blocks, 1)
-                    residents = Residents(blocks, size, registers.consumer - needed)
+                    residents = Residents(
+                        blocks, size, registers.consumer - needed, registers.consumer - needed_in_loops
+                    )
                     fitting.append((schedule, residents))
             for schedule, residents in _undominated(fitting):
                 yield Proposal(schedule, residents, estimate(tile, schedule, residents, tiles, self.gpu))
