@@ -116,3 +116,19 @@ def test_a_producers_indices_stay_out_of_the_rings(device, prefer, carried):
     assert torch.equal(out, q.float() @ pool.float()[rows].sum(0).T)
     assert "gathered" in {remark.code for remark in compiled.remarks}
     assert carried or "following_exchange" not in compiled.source
+
+
+def test_a_loop_whose_tiles_come_two_bytes_at_a_time_gets_no_rings(device, prefer):
+    @triton.jit
+    def strided(x, out, depth):
+        i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        for start in range(0, depth, 64):
+            tile = tl.load(x + (i[:, None] * depth + start + i[None, :]) * 3)
+            total = tl.dot(tile, tile.T, total)
+        tl.store(out + i[:, None] * 64 + i[None, :], total)
+
+    prefer(prefetches=True)
+    x, out = whole(64, 192, 3).to(device), torch.zeros(64, 64, device=device)
+    remarks = strided[(1,)](x, out, 192).binary.remarks
+    assert torch.equal(out, x[..., 0].float() @ x[..., 0].float().T)
+    assert [each.code for each in remarks if "cp.async" in each.text] == ["not-contiguous"]

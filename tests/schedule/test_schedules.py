@@ -169,11 +169,9 @@ def check_products(kernel, device, m, n, k, shift=0, **options):
     return choices
 
 
-def test_trip_counts_from_memory_leave_the_balance_to_the_hardware(device):
-    assert "persistent" in check_products(products(), device, 200, 328, 136)
+def test_one_trip_count_from_memory_for_all_tiles_needs_no_rounds(device):
     choices = check_products(products(counted=True), device, 200, 328, 136)
-    assert "producer" in choices
-    assert "in rounds" in choices
+    assert "persistent" in choices and "in rounds" not in choices
 
 
 @pytest.mark.parametrize(("n", "k", "shift"), [(72, 68, 0), (70, 72, 0), (72, 72, 1), (72, 0, 0)])

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from tegula import ir
 from tegula.assumptions import Unsuited
-from tegula.cuda.layouts.coalescing import wishes_of
 from tegula.cuda.schedule.order import Order, filled_buffer, holds, is_pipelined, jumps_out
 from tegula.cuda.schedule.pages import WholeLoad, whole_load
+from tegula.cuda.schedule.prefetch import suits_cp_async
 from tegula.cuda.schedule.rings import with_slots
 from tegula.cuda.schedule.tensor_maps import describe
 from tegula.cuda.schedule.waits import is_wgmma
@@ -19,7 +19,6 @@ from tegula.passes.tiles import copy_as_parallel
 
 _MOST_INDEX_BYTES = 4 << 10
 """In a tile of indices or masks that the producer works out for itself."""
-_LEAST_COPY_BITS = 32
 _MOST_AWAITED = 512
 """Elements of a tile that cannot go by `cp.async`. The producer's threads have to wait for those."""
 
@@ -141,8 +140,7 @@ def _as_feed(load: ir.Stmt, kernel: ir.Kernel, order: Order, context: Context) -
         whole = whole_load(elements, block[: block.index(load)], order, context)
         if not (whole := None if whole and _tma_obstacle(whole.copy, context) else whole):
             context.remark(obstacle.code, f"this load does not use TMA: {obstacle}", load.loc, missed=True)
-        widths = (wish.width * wish.bits for wish in wishes_of(elements, context) if wish.is_global)
-        if buffer.size > _MOST_AWAITED and not whole and max(widths, default=0) < _LEAST_COPY_BITS:
+        if buffer.size > _MOST_AWAITED and not whole and not suits_cp_async(load, context):
             raise Unsuited("not-contiguous", "it does not come in aligned pieces of 4 bytes or more")
     return Feed(load, buffer, not obstacle, whole, block, needs, loop, frozenset(map(is_wgmma, users)))
 

@@ -206,13 +206,24 @@ def may_persist(kernel: ir.Kernel, context: Context) -> bool:
     return context.assume_apart(polled, ir.effects(*kernel.body).writes) and _tile_count(kernel, context) is not None
 
 
-def needs_rounds(kernel: ir.Kernel, context: Context) -> bool:
-    """Whether data decides a tile's trips. That it skips tiles, as past the end of a routing table, does not count."""
-    order, steering = Order(kernel.body), _steering(kernel)
-    known = context.launch_vars | {stmt.var for stmt in steering if isinstance(stmt, ir.For)} | set(kernel.block_ids)
-    trips = (e for stmt, exprs in steering.items() if isinstance(stmt, ir.For) or order.loops(stmt) for e in exprs)
-    loops = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.While) and holds((stmt,), ir.Matmul))
-    return any(expr.reads_memory or not expr.vars <= known for expr in trips) or any(loops)
+def needs_rounds(kernel: ir.Kernel) -> bool:
+    """Whether a tile's own data decides its work. One count for all tiles, as of routed rows, leaves shares even."""
+    stmts = list(ir.walk(kernel.body))
+    varying, from_data = set(kernel.block_ids), set[ir.Var]()
+
+    def is_own_data(value: ir.Expr) -> bool:
+        loads = (node for node in ir.nodes(value) if isinstance(node, ir.Load))
+        loaded = any(load.buffer.scope is not ir.Scope.GLOBAL or load.vars & varying for load in loads)
+        return loaded or not value.vars.isdisjoint(from_data)
+
+    for stmt in stmts:
+        values = list(ir.expressions(stmt))
+        if not isinstance(stmt, ir.Let | ir.For) or any(map(is_own_data, values)):
+            from_data.update(ir.bound_by(stmt))
+        if any(value.vars & varying for value in values) or from_data.intersection(ir.bound_by(stmt)):
+            varying.update(ir.bound_by(stmt))
+    repeats = any(isinstance(stmt, ir.While) and holds((stmt,), ir.Matmul) for stmt in stmts)
+    return repeats or any(is_own_data(value) for values in _steering(kernel).values() for value in values)
 
 
 def is_uneven(kernel: ir.Kernel) -> bool:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from tegula import ir
+from tegula.cuda.layouts.coalescing import wishes_of
 from tegula.cuda.schedule.order import Order, filled_buffer, is_pipelined, jumps_out, most_trips
 from tegula.cuda.schedule.rings import form_of, in_slot, with_slots
 from tegula.cuda.schedule.waits import is_wgmma
 from tegula.ir.simplify import linear_form, simplify
 from tegula.passes.context import Context
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
-from tegula.passes.tiles import count_uses, sweeps_once
+from tegula.passes.tiles import copy_as_parallel, count_uses, sweeps_once
 
+_LEAST_COPY_BITS = 32
 _MOST_INDICES = 16
 """For each thread, in a tile that is worked out again for the loads that run ahead."""
 
@@ -70,10 +72,19 @@ def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
             else:
                 lets.append(stmt)
                 written -= {indices}
-        if loads:
+        if loads and not any(suits_cp_async(load, context) for load in loads):
+            reason = "no tile comes in aligned pieces of 4 bytes or more"
+            context.remark("not-contiguous", f"not pipelined with cp.async: {reason}", loop.loc, missed=True)
+        elif loads:
             rest = tuple(stmt for stmt in loop.body if stmt not in loads)
             found.append(Prefetch(loop, tuple(lets), loads, rest, bool(order.loops(loop))))
     return found
+
+
+def suits_cp_async(load: ir.Stmt, context: Context) -> bool:
+    elements = copy_as_parallel(load) if isinstance(load, ir.Copy) else load
+    assert isinstance(elements, ir.Parallel)
+    return any(wish.is_global and wish.width * wish.bits >= _LEAST_COPY_BITS for wish in wishes_of(elements, context))
 
 
 def _index_tile(stmt: ir.Stmt) -> ir.Buffer | None:

@@ -202,7 +202,7 @@ class _Space:
         if not plan.feeds:
             yield plan
             return
-        in_rounds = needs_rounds(self.kernel, self.context)
+        in_rounds = needs_rounds(self.kernel)
         for blocks in _BLOCKS:
             yield replace(plan, blocks=blocks)
             if self.may_persist:
