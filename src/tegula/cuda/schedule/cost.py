@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tegula import ir
 from tegula.cuda.schedule.choices import Schedule
 from tegula.cuda.schedule.grid import ROUNDS
+from tegula.cuda.schedule.launches import usual_launches
 from tegula.cuda.schedule.order import is_pipelined
 from tegula.cuda.schedule.rings import Acquire, Release, Ring
 from tegula.cuda.schedule.work import Work, likely, trip_range, work_of
@@ -94,13 +95,7 @@ class Constants(NamedTuple):
 
 
 CONSTANTS = Constants()
-_OTHER_TRIPS, _MANY_TRIPS = 4, 32
-_USUAL_LAUNCHES = ((1, 64), (4, 32), (8, 64), (24, 6), (8, 2))
-"""A multiprocessor's tiles and a pipelined loop's trips, where only a launch knows. A schedule has to suit all."""
-_PERSISTENT_LAUNCHES = ((1, 64), (1, 16))
-"""Where the program's blocks loop over tiles themselves."""
-_THIN_LAUNCHES, _THIN = ((1, 32), (1, 64), (2, 32), (2, 64), (8, 16)), 16
-"""Where the only product has so few rows or columns. That is a step of decoding, which seldom has many tiles."""
+_OTHER_TRIPS = 4
 _AMPLE_REGISTERS = 24
 _DOUBTFUL_REGISTERS = 16
 """The estimate of registers may be too high by so many. If it is not, ptxas will say so."""
@@ -174,7 +169,7 @@ def cycles_with_stores(stmt: ir.Stmt, threads: int, gpu: Gpu) -> float:
 def profile(kernel: ir.Kernel, sketch: ir.Block, schedule: Schedule, gpu: Gpu) -> Profile:
     clock = _Clock(kernel.threads, gpu, {order.loop.var for order in schedule.orders if order.put_off})
     chain = clock.block(sketch, 1)
-    tile = Profile(clock.work, chain, clock.loops, bool(clock.products), _usual_launches(kernel))
+    tile = Profile(clock.work, chain, clock.loops, bool(clock.products), usual_launches(kernel))
     for loop in clock.loops if schedule.prefetches else ():
         loop.work = loop.work._replace(flops=loop.work.flops * CONSTANTS.stalled_products)
     for feed in schedule.feeds:
@@ -185,27 +180,6 @@ def profile(kernel: ir.Kernel, sketch: ir.Block, schedule: Schedule, gpu: Gpu) -
         if isinstance(part, Loop):
             part.feeding += CONSTANTS.feed_issue + loading.issue * CONSTANTS.lone_issue
     return tile
-
-
-def _usual_launches(kernel: ir.Kernel) -> tuple[tuple[int, int], ...]:
-    if _loops_over_tiles(kernel):
-        return _PERSISTENT_LAUNCHES
-    results = {stmt.c.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul)}
-    return _THIN_LAUNCHES if len(results) == 1 and min(results.pop().extents[-2:]) <= _THIN else _USUAL_LAUNCHES
-
-
-def _loops_over_tiles(kernel: ir.Kernel) -> bool:
-    """Whether an outer loop runs a pipelined one, and either strides through the tiles or stores many results."""
-    outer = (stmt for stmt in kernel.body if isinstance(stmt, ir.For) and any(map(is_pipelined, ir.walk(stmt.body))))
-
-    def strides(loop: ir.For) -> bool:
-        return not loop.start.vars.isdisjoint(kernel.block_ids) and loop.step.range.high > 1
-
-    def stores_many(loop: ir.For) -> bool:
-        stores = any(buffer.scope is ir.Scope.GLOBAL for buffer in ir.effects(loop).writes)
-        return stores and likely(trip_range(loop), _MANY_TRIPS) >= _MANY_TRIPS
-
-    return any(strides(loop) or stores_many(loop) for loop in outer)
 
 
 @dataclass
