@@ -154,6 +154,20 @@ def test_inline_ptx(device):
     check(triton.jit(results), a, b, expected, device)
 
 
+def test_inline_ptx_takes_immediates(device):
+    def results(a, b):
+        text, whole = "and.b32 $0, $1, $2; add.s32 $0, $0, $3;", b.to(tl.int32)
+        return (tl.inline_asm_elementwise(text, "=r,r,n,i", [whole, 6, -3], tl.int32, is_pure=True, pack=1),)
+
+    def varying(a, b):
+        return (tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,n", [b.to(tl.int32)], tl.int32, True, 1),)
+
+    b = torch.arange(32.0)
+    check(triton.jit(results), b, b, [(b.int() & 6) - 3], device)
+    with pytest.raises(triton.CompilationError, match="known at compile time"):
+        check(triton.jit(varying), b, b, [b], device)
+
+
 @triton.jit
 def by_thread(out):
     thread = tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, is_pure=True, pack=1)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.errors import CompileError
+from tegula.ir.simplify import simplify
 from tegula.triton.frontend import pointers, tile, types
 from tegula.triton.frontend.arithmetic import convert, reinterpreted
 from tegula.triton.frontend.tile import from_expr, tensor, to_tensor
@@ -18,6 +19,7 @@ from tegula.triton.language import shapes
 __all__ = ["extern_elementwise", "inline_asm_elementwise", "map_elementwise"]
 
 _REGISTERS = {"h": ir.UINT16, "r": ir.UINT32, "l": ir.UINT64, "f": ir.FLOAT32, "d": ir.FLOAT64}
+_IMMEDIATES = ("n", "i")
 
 Groups = list[list[ir.Expr]]
 """For each operand or result, its elements in one group."""
@@ -62,29 +64,42 @@ def _packed(items: Sequence[ir.Expr], register: ir.DType) -> ir.Expr:
     return _from_bits(reduce(lambda a, b: a | b, parts), register)
 
 
+def _operand(items: Sequence[ir.Expr], code: str) -> ir.Expr:
+    """In the form that its constraint asks for."""
+    if code not in _IMMEDIATES:
+        return _packed(items, _REGISTERS[code[-1]])
+    value = simplify(items[0])
+    if not (isinstance(value, ir.Const) and value.dtype.is_integer):
+        raise CompileError(f"the constraint {code!r} needs an integer that is known at compile time")
+    return value
+
+
 def inline_asm_elementwise(
     asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int
 ) -> tensor | tuple[tensor, ...]:
     """Run PTX on `pack` elements at a time. Operands are `$0`, `$1`, ...: results first."""
     kinds = [kind.stored for kind in (dtype if isinstance(dtype, tuple) else [dtype])]
     codes = [code for code in constraints.replace(" ", "").split(",") if code and not code.startswith("~")]
-    if unknown := [code for code in codes if code.lstrip("=&") not in _REGISTERS]:
-        raise CompileError(f"the constraint {unknown[0]!r} is not supported", hint="use h, r, l, f or d")
+    if unknown := [code for code in codes if code.lstrip("=&") not in _REGISTERS and code not in _IMMEDIATES]:
+        raise CompileError(f"the constraint {unknown[0]!r} is not supported", hint="use h, r, l, f, d or n")
     text = re.sub(r"\$(?:(\d+)|\{(\d+)\})", lambda found: f"%{found[1] or found[2]}", asm.replace("%", "%%"))
 
     def compute(operands: Groups) -> Groups:
         counts = [_per_register(kind, pack) for kind in (*kinds, *(items[0].dtype for items in operands))]
         if (needed := sum(pack // count for count in counts)) != len(codes):
             raise ValueError(f"these results and operands need {needed} constraints, not {len(codes)}")
-        registers = iter(_REGISTERS[code[-1]] for code in codes)
-        outputs = [[ir.Var("word", next(registers)) for _ in range(pack // count)] for count in counts[: len(kinds)]]
+        left = iter(codes)
+        outputs = [
+            [ir.Var("word", _REGISTERS[next(left)[-1]]) for _ in range(pack // count)] for count in counts[: len(kinds)]
+        ]
         inputs = [
-            _packed(items[start : start + count], next(registers))
+            _operand(items[start : start + count], next(left))
             for items, count in zip(operands, counts[len(kinds) :], strict=True)
             for start in range(0, pack, count)
         ]
         words = tuple(word for output in outputs for word in output)
-        current().emit(ir.Asm(text.replace("$$", "$"), tuple(codes), tuple(inputs), words, bool(is_pure)))
+        spelled = tuple("n" if code in _IMMEDIATES else code for code in codes)
+        current().emit(ir.Asm(text.replace("$$", "$"), spelled, tuple(inputs), words, bool(is_pure)))
         return [
             [_from_bits(_bits(word) >> index * kind.bits, kind) for word in output for index in range(count)]
             for kind, output, count in zip(kinds, outputs, counts, strict=False)
