@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tegula import ir
 from tegula.codegen import intrinsics, memory, syntax, user_wgmma
+from tegula.codegen.addresses import masked_accesses
 from tegula.codegen.library import GPU_FILES, PROVIDED_HEADERS, Library, identifiers
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
@@ -87,6 +88,7 @@ class CudaPrinter(Printer):
         products = (call for call in calls if call.operation.completes is Queue.PRODUCTS)
         self._accumulators = {total.buffer.root for call in products for total in call.pointers(call.operation.writes)}
         self.lanes_may_part = _lanes_may_part(kernel)
+        self.early_addresses = dict(masked_accesses(kernel.body))
         self.external_calls: list[str] = []
         self.names.reserve(symbol(kernel), *_USER_TYPES.values())
 
@@ -128,6 +130,16 @@ class CudaPrinter(Printer):
     def spell(self, node: ir.Expr, operands: Sequence[Code]) -> Code:
         code = super().spell(node, operands)
         return Code(f"&{code}", Level.PREFIX) if node in self._maps else code
+
+    def _if(self, stmt: ir.If, declares: bool = False) -> None:
+        if (access := self.early_addresses.get(stmt)) is not None:
+            dtype, var = access.buffer.dtype, ir.Var("address", ir.ADDRESS)
+            (pointer,), kind = self.arguments([access.buffer.at(*access.args)]), storage_type(dtype)
+            self._pointers[var] = kind
+            self.line(f"{kind}* const {self.bind(var)} = tg_computed_here({pointer});")
+            element = access.moved(ir.Buffer(var.name, dtype, (ir.ONE,), ir.Scope.GLOBAL, base=var), [ir.ZERO])
+            stmt = replace(stmt, then=ir.substitute_in(stmt.then, {access: element}))
+        super()._if(stmt, declares)
 
     def variant(self, stmt: ir.Call) -> intrinsics.Variant:
         apart = self.lanes_may_part and stmt.operation.together is Among.COUNTED

@@ -97,6 +97,7 @@ def _entry(kernel: ir.Kernel) -> str:
 class _HostPrinter(CudaPrinter):
     def __init__(self, kernel: ir.Kernel, checked: bool) -> None:
         super().__init__(kernel, line_directives=bool(kernel.sources))
+        self.early_addresses = {}  # each access must name its own tensor
         self.sites = Sites(kernel)
         self.intrinsic_names: dict[str, str] = {}
         self._checked = checked

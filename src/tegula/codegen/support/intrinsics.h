@@ -105,6 +105,14 @@ TG_FN u32 tg_byte_permute(u32 a, u32 b, u32 selector) {
   return result;
 }
 
+//: tg_computed_here
+// Keeps the arithmetic of an address in global memory from sinking to where it is used.
+template <class T> TG_FN T* tg_computed_here(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 //: tg_move_${bytes}
 TG_FN void tg_move_${bytes}(void* to, const void* from) { *(${word}*)to = *(const ${word}*)from; }
 
