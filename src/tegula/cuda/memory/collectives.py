@@ -127,6 +127,8 @@ class _Work:
         needs_identity = self.is_padded or isinstance(stmt, ir.Scan)
         self.combiner = _with_identity(stmt.combiner) if needs_identity else stmt.combiner
         self.identity = self.combiner.identity or ()
+        self.carried = len((self.combiner if self.is_padded else stmt.combiner).left)
+        """How many of a total's values pass between threads. With no padding, every total is valid."""
         self.name = stmt.results[0].name
         last_warp = ir.Const((1 << group.count % WARP) - 1, ir.UINT32)
         self.lanes = (
@@ -158,7 +160,8 @@ class _Work:
         """A copy in shared memory, in which the values that one thread will gather lie side by side."""
         places = (*(place for place in reversed(tile.places) if place not in across), *reversed(across))
         shape = [place.extent for place in places]
-        buffers = (self.b.allocate(f"{self.name}_parts", b.dtype, shape, ir.Scope.SHARED) for b in tile.buffers)
+        dtypes = (buffer.dtype for buffer in tile.buffers[: self.carried])
+        buffers = (self.b.allocate(f"{self.name}_parts", dtype, shape, ir.Scope.SHARED) for dtype in dtypes)
         shared = _Tile(tuple(buffers), places)
         with self.loop(tile.places) as point:
             self.put(shared.at(point), tile[point])
@@ -179,14 +182,24 @@ class _Work:
             self.b.store(target, value)
 
     def combine(self, left: Values, right: Values) -> Values:
-        known = dict[ir.Expr, ir.Expr](zip((*self.combiner.left, *self.combiner.right), (*left, *right), strict=True))
+        operands = [*left, *right]
+        if any(isinstance(node, ir.Apply) and node.op == "select" for node in ir.nodes(*self.combiner.results)):
+            operands = [self.b.snapshot("operand", value) for value in operands]  # or each choice would be a branch
+        known = dict[ir.Expr, ir.Expr](zip((*self.combiner.left, *self.combiner.right), operands, strict=True))
         for node in ir.nodes(*self.combiner.results):  # left in the arms of choices, each would be a branch of its own
             if isinstance(node, ir.Apply) and node.op in ("div", "fast_div"):
                 known[node] = self.b.let("quotient", ir.substitute(node, known))
         return [ir.substitute(result, known) for result in self.combiner.results]
 
-    def shuffled(self, values: Values, partner: ir.Expr) -> Values:
-        return [self.b.call_for(v.dtype, "shuffle", self.lanes, v, partner, WARP, params=("xor",)) for v in values]
+    def shuffled(self, total: Values, partner: ir.Expr, mode: str = "xor") -> Values:
+        moved = total[: self.carried]
+        return self.valid(
+            [self.b.call_for(v.dtype, "shuffle", self.lanes, v, partner, WARP, params=(mode,)) for v in moved]
+        )
+
+    def valid(self, values: Values) -> Values:
+        """With the flag that the combiner may need."""
+        return [*values, ir.TRUE][: len(self.combiner.left)]
 
     def coords(self, point: Point) -> list[ir.Expr]:
         axes = range(len(self.layout.shape))
@@ -196,7 +209,7 @@ class _Work:
 
     def source(self, point: Point) -> Values:
         coords = self.coords(point)
-        values = [*(source[tuple(coords)] for source in self.stmt.sources), ir.TRUE][: len(self.combiner.left)]
+        values = self.valid([source[tuple(coords)] for source in self.stmt.sources])
         if not self.is_padded:
             return values
         return _chosen(coords[self.stmt.axis] < self.layout.shape[self.stmt.axis], values, self.identity)
@@ -294,8 +307,10 @@ def _scan(work: _Work, stmt: ir.Scan) -> None:
         before, totals = work.tile("before", places), work.tile("total", _without(places, [place]))
         if not place.weight:
             _scan_registers(work, read, place, before, totals)
-        elif place.in_warp:
+        elif place.in_warp and _is_commutative(work.combiner):
             _scan_lanes(work, read, place, before, totals)
+        elif place.in_warp:
+            _scan_lanes_in_order(work, read, place, before, totals)
         else:
             _scan_warps(work, read, place, before, totals)
         read, places = totals.__getitem__, list(totals.places)
@@ -335,12 +350,23 @@ def _scan_lanes(work: _Work, read: Reader, place: _Place, before: _Tile, totals:
             other, own = work.shuffled(_loads(total), ir.Const(place.weight) << step), _loads(total)
             later = ir.equal(_in_order(work, place, point[place]) >> step & 1, 1)
             work.put(earlier, _chosen(later, work.combine(other, _loads(earlier)), _loads(earlier)))
-            if _is_commutative(work.combiner):
-                work.put(total, work.combine(other, own))
-            else:
-                work.put(total, work.combine(_chosen(later, other, own), _chosen(later, own, other)))
+            work.put(total, work.combine(other, own))
         work.put(before.at(point), _loads(earlier))
         work.put(totals.at(point), _loads(total))
+
+
+def _scan_lanes_in_order(work: _Work, read: Reader, place: _Place, before: _Tile, totals: _Tile) -> None:
+    """Two more shuffles than the butterfly, and half as many uses of a combiner that may be long."""
+    mode = "down" if isinstance(work.stmt, ir.Scan) and work.stmt.reverse else "up"
+    with work.loop(before.places) as point:
+        running, turn = work.scalars(read(point)), _in_order(work, place, point[place])
+        with work.b.unrolled("step", place.extent.bit_length() - 1) as step:
+            own = _loads(running)
+            both = work.combine(work.shuffled(own, ir.Const(place.weight) << step, mode), own)
+            work.put(running, _chosen(turn >> step > 0, [work.b.snapshot("both", value) for value in both], own))
+        earlier = work.shuffled(_loads(running), ir.Const(place.weight), mode)
+        work.put(before.at(point), _chosen(turn > 0, earlier, work.identity))
+        work.put(totals.at(point), work.shuffled(_loads(running), (place.extent - 1 - turn) * place.weight))
 
 
 def _scan_warps(work: _Work, read: Reader, place: _Place, before: _Tile, totals: _Tile) -> None:
@@ -352,6 +378,6 @@ def _scan_warps(work: _Work, read: Reader, place: _Place, before: _Tile, totals:
         with work.b.for_("k", place.extent, unroll=place.extent <= _MOST_UNROLLED_PARTS) as k:
             part = _in_order(work, place, k)
             work.put(earlier, _chosen(ir.equal(part, point[place]), _loads(total), _loads(earlier)))
-            work.put(total, work.combine(_loads(total), parts[point | {place: part}]))
+            work.put(total, work.combine(_loads(total), work.valid(parts[point | {place: part}])))
         work.put(before.at(point), _loads(earlier))
         work.put(totals.at(point), _loads(total))
