@@ -5,6 +5,8 @@ import torch
 
 import tegula.tilelang as tilelang
 import tegula.tilelang.language as T
+import tegula.triton as triton
+import tegula.triton.language as tl
 from tegula import ir
 from tegula.passes.tiles import frequencies
 
@@ -97,3 +99,42 @@ def test_multiply_adds_take_the_layout_of_the_tensor_cores(launched, device):
     x, out, found = run(kernel, launched, device)
     assert torch.equal(out, x[:, :4] @ x[:, :4].T + 3 * x @ x)
     assert not found
+
+
+@triton.jit
+def butterflies(x, STAGES: tl.constexpr):
+    at = x + tl.arange(0, 2)[:, None] * 1024 + tl.arange(0, 1024)
+    tile = tl.load(at)
+    for stage in tl.static_range(STAGES):
+        a, b = tl.split(tile.reshape(2, 1 << stage, 2, 512 >> stage).permute(0, 1, 3, 2))
+        tile = tl.join(a + b, a - b).permute(0, 1, 3, 2).reshape(2, 1024)
+    tl.store(at, tile)
+
+
+def test_a_butterfly_takes_one_conversion_in_vectors_at_most(launched, device):
+    x = torch.randint(-2, 3, (2, 1024), device=device).half()
+    expected = x.clone()
+    for stage in range(4):
+        a, b = expected.view(2, 1 << stage, 2, -1).unbind(2)
+        expected = torch.stack([a + b, a - b], 2).view(2, 1024)
+    kernel = launched(lambda: butterflies[(1,)](x, 4))
+    buffers = ir.buffers(kernel.planned.body)
+    assert sum(buffer.scope is ir.Scope.SHARED for buffer in buffers) <= 4
+    assert max(buffer.layout.register_count for buffer in buffers if buffer.layout) == 16
+    assert min(min(sizes) for sizes in kernel.vector_bytes.values()) >= 8
+    assert torch.equal(x, expected)
+
+
+@triton.jit
+def scaled_product(x, out):
+    at = tl.arange(0, 16)[:, None] * 64 + tl.arange(0, 64)
+    a, b = tl.load(x + at) * 2, tl.load(x + 1024 + at) + 1
+    tl.store(out + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16), tl.dot(a, b.T))
+
+
+def test_a_computed_float32_operand_is_loaded_in_vectors(launched, device):
+    x, out = torch.randint(-2, 3, (2, 16, 64), device=device).float(), torch.zeros(16, 16, device=device)
+    kernel = launched(lambda: scaled_product[(1,)](x, out, num_warps=2))
+    loads = [stmt for stmt in ir.walk(kernel.kernel.body) if isinstance(stmt, ir.Store)]
+    assert "x" not in {buffer.name for buffer in ir.effects(*loads).reads}
+    assert torch.equal(out, 2 * x[0] @ (x[1] + 1).T)

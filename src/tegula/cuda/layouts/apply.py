@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tegula import ir
 from tegula.cuda.frame import fragment
-from tegula.cuda.layouts.conversion import converted, laid_copy, shared_twin
+from tegula.cuda.layouts.conversion import converted, laid_copy, shared_twin, snapshot
 from tegula.cuda.layouts.ownership import Use, holder, image, overwrites, preimage, serves, serves_by_shuffle
 from tegula.cuda.layouts.sites import Serial, Site, map_sites
 from tegula.cuda.layouts.solve import Solution
@@ -39,7 +39,7 @@ def apply_layouts(
         site = sites.get((stmt, group))
         return [stmt] if site is None else [*results[stmt, group], *plan.repeats[site]]
 
-    body = ir.transform(map_sites(kernel, rule).body, plan.finish_loop)
+    body = ir.transform(plan.with_shared_snapshots(map_sites(kernel, rule).body), plan.finish_loop)
     laid = {buffer: replace(buffer, layout=layout) for buffer, layout in layouts.items() if buffer.layout != layout}
     return replace(kernel, body=ir.replace_buffers(body, laid))
 
@@ -51,6 +51,13 @@ def _reading(others: dict[Use, ir.Buffer], stmt: ir.Stmt) -> ir.Stmt:
     def rule(node: ir.Expr) -> ir.Expr:
         other = isinstance(node, ir.Load) and moves.get((node.buffer, tuple(map(simplify, node.args))))
         return node.moved(other, node.args) if other and isinstance(node, ir.Load) else node
+
+    return ir.map_exprs((stmt,), lambda expr: ir.rewrite(expr, rule))[0]
+
+
+def _reading_through(twin: ir.Region, buffer: ir.Buffer, stmt: ir.Stmt) -> ir.Stmt:
+    def rule(node: ir.Expr) -> ir.Expr:
+        return twin.at(*node.args).load if isinstance(node, ir.Load) and node.buffer is buffer else node
 
     return ir.map_exprs((stmt,), lambda expr: ir.rewrite(expr, rule))[0]
 
@@ -77,8 +84,8 @@ class _Plan:
         self.repeats: dict[Site, list[ir.Stmt]] = defaultdict(list)
         self.remade: dict[tuple[ir.Buffer, FragmentLayout], ir.Buffer] = {}
         self.unrolled: set[ir.Var] = set()
-        self.snapshots: set[ir.Stmt] = set()
-        """The copies to shared memory that are only read."""
+        self.snapshots: dict[ir.Stmt, tuple[ir.Buffer, ir.Region]] = {}
+        """The copies to shared memory that are only read, each with its fragment and its twin."""
 
     def serve(self, site: Site) -> list[ir.Stmt]:
         stmt, layout = site.stmt, site.layout
@@ -122,24 +129,47 @@ class _Plan:
                     stmt = _reading(dict.fromkeys(uses, other), stmt)
                 self._remark(buffer, stmt.loc)
                 continue
-            twin = shared_twin(buffer, stmt.loc)
-            if not (isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer)):
-                before.append(laid_copy(buffer, twin, self.layouts[buffer], stmt.loc))
             if buffer in ir.effects(stmt).writes:
+                twin = stand_ins[buffer] = shared_twin(buffer, stmt.loc)
+                if not (isinstance(stmt, ir.Parallel) and overwrites(stmt, buffer)):
+                    before.append(laid_copy(buffer, twin, self.layouts[buffer], stmt.loc))
                 after.append(laid_copy(twin, buffer, self.layouts[buffer], stmt.loc))
             else:
-                self.snapshots.add(before[-1])
-            if own and all(use.free_axes and use.axes is not None for use in uses):
-                # Read in place, a row's value would be loaded again under each element's mask.
-                parts = {use: fragment(buffer.name, buffer.dtype, held) for use, held in own.items()}
-                reads += [laid_copy(twin, part, own[use], stmt.loc) for use, part in parts.items()]
-                stmt = _reading(parts, stmt)
-            else:
-                stand_ins[buffer] = twin
+                copy = snapshot(buffer, uses, layout, stmt.loc)
+                before.append(laid_copy(buffer, copy, self.layouts[buffer], stmt.loc))
+                self.snapshots[before[-1]] = buffer, copy
+                if own and all(use.free_axes and use.axes is not None for use in uses):
+                    # Read in place, a row's value would be loaded again under each element's mask.
+                    parts = {use: fragment(buffer.name, buffer.dtype, held) for use, held in own.items()}
+                    reads += [laid_copy(copy, part, own[use], stmt.loc) for use, part in parts.items()]
+                    stmt = _reading(parts, stmt)
+                elif copy == copy.buffer.region:
+                    stand_ins[buffer] = copy.buffer
+                else:
+                    stmt = _reading_through(copy, buffer, stmt)
             if not (once and all(use.writes for use in uses)):
                 self._remark(buffer, stmt.loc)
         stmt = replace(stmt, layout=layout) if isinstance(stmt, ir.Parallel) else stmt
         return [*before, *reads, *(ir.replace_buffers((stmt,), stand_ins) if stand_ins else (stmt,)), *after]
+
+    def with_shared_snapshots(self, body: ir.Block) -> ir.Block:
+        """Leave out a snapshot that would be the same as the last one, with only parallel loops between them."""
+        same: dict[ir.Buffer, ir.Buffer] = {}
+
+        def visit(block: ir.Block) -> Iterator[ir.Stmt]:
+            last: tuple[ir.Buffer, ir.Region] | None = None
+            for stmt in block:
+                if taken := self.snapshots.get(stmt):
+                    if last and last[0] is taken[0] and last[1].axes == taken[1].axes:
+                        same[taken[1].buffer] = last[1].buffer
+                        continue
+                    last = taken
+                elif not isinstance(stmt, ir.Parallel) or (last and last[0] in ir.effects(stmt).writes):
+                    last = None
+                yield stmt if isinstance(stmt, ir.TileOp) else ir.map_blocks(stmt, visit)
+
+        kept = tuple(visit(body))
+        return ir.replace_buffers(kept, same) if same else body
 
     def finish_loop(self, loop: ir.Stmt) -> ir.Block:
         """Unroll a serial loop that picks registers, and take the snapshots of what it does not change before it."""

@@ -17,7 +17,7 @@ from tegula.passes.context import Context
 from tegula.passes.tiles import repeats
 
 _GLOBAL_WEIGHT = 4
-_CACHE_LINE_BITS = 1024
+_CACHE_LINE_BITS, _SECTOR_BITS = 1024, 256
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,17 @@ def coalesced(
     lanes = [Digit(count, axis, width) for count, axis, width in zip(counts, order, widths, strict=True)]
     runs = [Digit(width, axis, 1) for axis, width in zip(order, widths, strict=True)]
     rounds = [Digit(-(-shape[axis] // (n * width)), axis, n * width) for n, axis, width in lanes if axis is not None]
+    if len(favourites) == 2 and {wish.axis for wish in wishes if wish.is_global} >= set(favourites):
+        lanes[:2] = _in_patches(lanes[0], lanes[1], wishes)
     return FragmentLayout(shape, (*lanes, copies(threads // prod(counts))), (*runs, *rounds))
+
+
+def _in_patches(first: Digit, second: Digit, wishes: Sequence[Wish]) -> list[Digit]:
+    """For a transposition: each warp takes a patch whose rows and whose columns both fill sectors of memory."""
+    along, across = (d.stride * min(wish.bits for wish in wishes if wish.axis == d.axis) for d in (first, second))
+    most = min(_CACHE_LINE_BITS // along, WARP * across // _SECTOR_BITS)
+    near = gcd(first.extent, max(most, _SECTOR_BITS // along, 1))
+    return [first._replace(extent=near), second, Digit(first.extent // near, first.axis, first.stride * near)]
 
 
 def splits_lines(layout: FragmentLayout, wishes: Sequence[Wish]) -> bool:

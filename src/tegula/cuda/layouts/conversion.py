@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tegula import ir
+from tegula.cuda.layouts.ownership import Use
 from tegula.errors import Loc
 from tegula.layout import FragmentLayout, SharedLayout
 from tegula.passes.tiles import copy_as_parallel
@@ -12,8 +14,11 @@ from tegula.passes.tiles import copy_as_parallel
 _SWIZZLE = 128
 
 
-def laid_copy(source: ir.Buffer, target: ir.Buffer, layout: FragmentLayout, loc: Loc) -> ir.Parallel:
-    return replace(copy_as_parallel(ir.Copy(source.region, target.region, loc=loc)), layout=layout)
+def laid_copy(
+    source: ir.Buffer | ir.Region, target: ir.Buffer | ir.Region, layout: FragmentLayout, loc: Loc
+) -> ir.Parallel:
+    sides = (side.region if isinstance(side, ir.Buffer) else side for side in (source, target))
+    return replace(copy_as_parallel(ir.Copy(next(sides), next(sides), loc=loc)), layout=layout)
 
 
 def shared_twin(buffer: ir.Buffer, loc: Loc, shape: tuple[int, ...] | None = None) -> ir.Buffer:
@@ -22,6 +27,18 @@ def shared_twin(buffer: ir.Buffer, loc: Loc, shape: tuple[int, ...] | None = Non
     twin = ir.allocate(f"{buffer.name}_exchange", buffer.dtype, shape, ir.Scope.SHARED, loc)
     fits = len(shape) >= 2 and shape[-2] % 8 == 0 and shape[-1] % tiling.panel_width == 0
     return replace(twin, tiling=tiling) if fits else twin
+
+
+def snapshot(buffer: ir.Buffer, uses: Sequence[Use], reader: FragmentLayout, loc: Loc) -> ir.Region:
+    """A twin for some readings. Its last axis is the one along which a reading thread takes neighbours, if any is."""
+    order = list(range(len(buffer.extents)))
+    for digit in reader.registers[:1] if len(order) > 2 else ():
+        if digit.axis is not None and digit.stride == 1 and uses[0].axes is None:
+            step = uses[0].steps(digit.axis, [1])[0].tolist()
+            if sorted(step) == [0] * (len(step) - 1) + [1]:
+                order.append(order.pop(step.index(1)))
+    twin = shared_twin(buffer, loc, tuple(buffer.extents[axis] for axis in order))
+    return ir.Region(twin.region.corner, buffer.extents, tuple(map(order.index, range(len(order)))))
 
 
 def converted(

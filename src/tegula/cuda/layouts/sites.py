@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 from tegula import ir
@@ -42,6 +43,14 @@ class Site:
     @property
     def is_thread_level(self) -> bool:
         return not isinstance(self.stmt, ir.TileOp)
+
+    @cached_property
+    def is_join(self) -> bool:
+        """Whether it stacks two tiles along its last axis. It then follows their layout, and not they its own."""
+        match self.stmt:
+            case ir.Parallel((*_, last), (*_, 2), (ir.Store(_, ir.Apply("select", (condition, *_))),)):
+                return condition is ir.equal(last, 0)
+        return False
 
 
 def fragments_of(stmt: ir.Stmt) -> list[ir.Buffer]:

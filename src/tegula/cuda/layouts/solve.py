@@ -10,6 +10,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from math import prod
 
 from tegula import ir
@@ -53,6 +54,8 @@ def solve(sites: list[Site], makers: dict[ir.Buffer, Site], context: Context) ->
 
 def _is_whole(use: Use, site: Site) -> bool:
     """Whether each trip has an element of its own, so that the fragment's layout settles the loop's."""
+    if site.is_join and use.free_axes == [len(site.shape) - 1]:
+        return 2 * use.fragment.size >= site.size
     return not use.free_axes and use.fragment.size >= site.size
 
 
@@ -65,7 +68,9 @@ class _Solver:
     def __init__(self, sites: list[Site], makers: dict[ir.Buffer, Site], context: Context, by_cost: bool) -> None:
         self.makers, self.context, self.by_cost = dict(makers), context, by_cost
         self.cheap = frozenset(makers)
-        self.sites = sorted(sites, key=lambda s: (s.is_thread_level, -s.size * (s.runs if by_cost else 1)))
+        self.sites = sorted(
+            sites, key=lambda s: (s.is_thread_level, -s.size // (1 + s.is_join) * (s.runs if by_cost else 1))
+        )
         self.layouts: dict[ir.Buffer, FragmentLayout] = {}
         self.chosen: dict[Site, FragmentLayout] = {}
         self.users: dict[ir.Buffer, list[tuple[int, Use]]] = defaultdict(list)
@@ -165,7 +170,9 @@ class _Solver:
         def cost(layout: FragmentLayout) -> int:
             return self.cost(site, layout, laid)
 
-        anchored = list(dict.fromkeys(self.guesses(site, [use for use in laid if _is_whole(use, site)])))
+        inherited = dict.fromkeys(self.guesses(site, [use for use in laid if _is_whole(use, site)]))
+        # One that leaves half of the threads idle is worth that only if it saves every conversion.
+        anchored = [layout for layout in inherited if prod(layout.padded_shape) < 2 * site.size or not cost(layout)]
         if anchored:
             return anchored[0] if len(anchored) == 1 else min(anchored, key=cost)
         default = self.coalesced(site)
@@ -190,6 +197,8 @@ class _Solver:
         wishes, combined, serial = self.wishes_around(seed)
         if not wishes and not serial:
             wishes, serial = self.wishes_of_a_long_operand(seed)
+        if seed.is_join:  # threads along these axes would each compute all of the tiles that are stacked
+            serial.update(takewhile(lambda axis: seed.shape[axis] == 2, reversed(range(len(seed.shape)))))
         shape = tuple(1 if axis in serial else extent for axis, extent in enumerate(seed.shape))
         if not serial or prod(shape) < seed.group.count or any(wish.axis in serial for wish in wishes):
             return coalesced(seed.shape, seed.group.count, wishes, combined)

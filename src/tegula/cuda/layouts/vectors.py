@@ -56,6 +56,14 @@ def _may_be_an_address(term: ir.Expr) -> bool:
     return isinstance(term, ir.Var | ir.Load) and term.dtype.bits == 64
 
 
+def _may_be_loaded(value: ir.Expr) -> bool:
+    """Whether it is a scalar of which nothing is known."""
+    match value:
+        case ir.Apply("cast", (inner,)):
+            return _may_be_loaded(inner)
+    return isinstance(value, ir.Var) and value.dtype.is_signed and value.range[:2] == value.dtype.limits
+
+
 def _is_one(factor: ir.Expr, context: Context) -> bool:
     return factor.vars.isdisjoint(context.unspecialized) and context.assume(ir.equal(factor, 1))
 
@@ -115,7 +123,7 @@ class _Lanes:
         ]
         return (
             _is_one(buffer.strides[moving[0]], context)
-            and all(context.assume_multiple(start, self.width) for start in starts)
+            and all(self._is_multiple(start, self.width) for start in starts)
             and self._is_multiple(buffer.offset, self.width, isinstance(base, ir.Const))
             and (
                 context.assume_aligned(buffer, self.width)
@@ -124,20 +132,39 @@ class _Lanes:
         )
 
     def _is_multiple(self, expr: ir.Expr, power: int, likely: bool = False) -> bool:
-        """If it is `likely`, or the user has promised it, then at least as a proviso."""
+        """At least as a proviso, if the user has promised it, or if only `_doubtful_parts` stand in the way."""
         if self.context.assume_multiple(expr, power):
             return True
+        if self.context.known_at_launch(expr):
+            return False
         promised = any(isinstance(node, ir.Load) and node.buffer.promise for node in ir.nodes(expr))
-        if not (likely or promised) or self.context.known_at_launch(expr):
+        if (tested := [expr] if promised else self._doubtful_parts(expr, power, likely)) is None:
             return False
-        if likely and not promised and not self._is_multiple_but_for_addresses(expr, power):
-            return False
-        self._require(ir.equal(expr % power, 0))
+        for part in tested:
+            self._require(ir.equal(part % power, 0))
         return True
 
-    def _is_multiple_but_for_addresses(self, expr: ir.Expr, power: int) -> bool:
-        _, rest = linear_form(simplify(expr)).split(lambda term, factor: factor == 1 and _may_be_an_address(term))
-        return self.context.assume_multiple(rest.expr(), power)
+    def _doubtful_parts(self, expr: ir.Expr, power: int, addresses: bool) -> list[ir.Expr] | None:
+        """Strides from memory, and perhaps addresses, that make it a multiple if they are. They nearly always are."""
+        if self.context.assume_multiple(expr, power):
+            return []
+        if addresses and _may_be_an_address(expr):
+            return [expr]
+        match expr:
+            case ir.Apply("add" | "sub" | "neg"):
+                form = linear_form(simplify(expr))
+                parts = [self._doubtful_parts(term * abs(n), power, addresses) for term, n in form.terms.items()]
+                if form.constant % power == 0 and None not in parts:
+                    return [part for own in parts for part in own or ()]
+            case ir.Apply("cast", (operand,)) if operand.dtype.is_integer:
+                return self._doubtful_parts(operand, power, addresses)
+            case ir.Apply("mul", factors):
+                if not any(map(self.context.known_at_launch, factors)):
+                    strides = [factor for factor in factors if _may_be_loaded(factor)]
+                    return strides if len(strides) == 1 else None
+                if isinstance(factors[1], ir.Const):
+                    return self._doubtful_parts(factors[0], power, False)
+        return None
 
     def is_constant(self, condition: ir.Expr) -> bool:
         """If it is not, that it holds in every lane becomes a proviso."""

@@ -17,6 +17,8 @@ from tegula.cuda.matmul.tiling import is_matrix, runs_along_rows
 from tegula.passes.context import Context
 
 _DEEPEST_SEARCH = 4
+_MOST_STAGED = 16 << 10
+"""Bytes of shared memory for an A that could stay in registers."""
 WORTH_PREFETCHING = 1024
 """Bytes. A smaller tile is not worth a ring and its barriers."""
 
@@ -107,6 +109,19 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
         like = (a.buffer for a in (ir.accesses(store) if store else ()) if store and a.args == store.target.args)
         return any(comes_transposed(source, depth - 1) for source in like if source is not fragment)
 
+    def loads_behind(fragment: ir.Buffer, depth: int = _DEEPEST_SEARCH) -> list[ir.Stmt] | None:
+        """Those of whole tiles, straight into registers, that it is computed from. None if it takes anything else."""
+        if len(writers.get(fragment, ())) != 1 or not depth:
+            return None
+        ((writer, loops),) = writers[fragment]
+        if loads_whole(writer, fragment):
+            return None if loops and loops[-1] in pipelines else [writer]
+        if (store := _only_store(writer, fragment)) is None:
+            return None
+        sources = [tile for tile in ir.effects(store).reads if tile.size == fragment.size]
+        found = [loads_behind(tile, depth - 1) if tile.scope is ir.Scope.FRAGMENT else None for tile in sources]
+        return None if None in found else [load for own in found for load in own or ()]
+
     twins: dict[ir.Buffer, ir.Region] = {}
     rewritten: dict[ir.Stmt, list[ir.Stmt]] = {}
     held: set[ir.Region] = set()
@@ -128,7 +143,10 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
             continue
         # An A that outlives a loop would hold its registers throughout. Copied from shared memory, it is meant to.
         by_choice = isinstance(writer, ir.Copy) and writer.source.buffer.scope is ir.Scope.SHARED
-        if as_b or any((len(around) > len(loops) and not by_choice) or not is_plain_fragment(a) for a, around in as_a):
+        unfit = any((len(around) > len(loops) and not by_choice) or not is_plain_fragment(a) for a, around in as_a)
+        # A thread holds no neighbours of a 32-bit A, so the loads that took its layout would go element by element.
+        scattered = as_a and fragment.dtype.bits == 32 and fragment.nbytes <= _MOST_STAGED and loads_behind(fragment)
+        if as_b or unfit or scattered:
             # Only 16-bit operands can be transposed on their way to the tensor cores; the others want K innermost.
             k_first = runs_along_rows(as_b[0]) if as_b else not runs_along_rows(as_a[0][0])
             transposed = k_first if fragment.dtype.bits != 16 else comes_transposed(fragment)
