@@ -1,5 +1,7 @@
 """Loops use wide accesses where contiguity, alignment and masks allow them, and are right where they do not."""
 
+import re
+
 import pytest
 import torch
 
@@ -8,6 +10,8 @@ import tegula.tilelang.language as T
 import tegula.triton as triton
 import tegula.triton.language as tl
 from tegula import ir
+from tegula.codegen.cuda import cuda_source
+from tegula.cuda.layouts.coalescing import Wish, coalesced
 
 pytestmark = pytest.mark.targets("emulator", "cuda")
 
@@ -64,6 +68,13 @@ def test_a_transposition_is_wide_on_both_sides(lower, device):
     assert lower(kernel).vector_bytes == {"x": {16}, "y": {16}}
     x = torch.randn(64, 128, device=device)
     assert torch.equal(tilelang.compile(kernel, out_idx=[1])(x), x.T)
+
+
+@pytest.mark.parametrize(("shape", "threads"), [((32, 32), 128), ((64, 64), 256), ((256, 16), 256), ((16, 256), 256)])
+def test_a_warp_of_a_transposition_fills_sectors_both_ways(shape, threads):
+    layout = coalesced(shape, threads, [Wish(0, 8, 16, True, False), Wish(1, 8, 16, True, True)])
+    held = [layout.element(lane, register) for lane in range(32) for register in range(layout.register_count)]
+    assert all(set(range(16)) <= set(coordinates) for coordinates in zip(*held, strict=True))
 
 
 def test_packed_elements_are_loaded_once_and_wide(lower, device):
@@ -251,3 +262,48 @@ def test_rows_that_do_not_divide_among_the_threads_go_as_one(columns, stride, fl
     assert lowered.vector_bytes == {"x": {16}, "y": {16}, "tile": {16}}
     loops = [stmt for stmt in lowered.planned.body if isinstance(stmt, ir.Parallel)]
     assert [len(loop.shape) for loop in loops] == [1 if flat else 2] * 2
+
+
+@triton.jit
+def masked_rows(x, y, rows, stride):
+    row = tl.arange(0, 64)[:, None]
+    at = row * stride + tl.arange(0, 64)
+    tl.store(y + at, tl.load(x + at, row < rows) + 1, row < rows)
+
+
+def test_masked_addresses_are_computed_before_their_branches(device, launched):
+    x, y = torch.randn(64, 80, device=device), torch.zeros(64, 80, device=device)
+    source = cuda_source(launched(lambda: masked_rows[(1,)](x, y, 37, 80)).kernel, line_directives=False)
+    assert len(re.findall(r"= tg_computed_here\(&[xy]\[.*\n *if ", source)) == 2
+    assert torch.equal(y[:37, :64], x[:37, :64] + 1)
+    assert not y[37:].any()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_unrolled_loop_loads_first_unless_it_may_write_what_it_loads(in_place, device, launched):
+    @T.prim_func
+    def shifted(x: T.Tensor((32, 9), "int32"), y: T.Tensor((32, 9), "int32")):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            for r in T.unroll(8):
+                y[t, r + 1] = x[t, r] + 1
+
+    x = torch.zeros(32, 9, dtype=torch.int32, device=device)
+    y = x if in_place else x.clone()
+    lowered = launched(lambda: tilelang.compile(shifted)(x, y))
+    assert ("x_early" in {buffer.name for buffer in ir.buffers(lowered.kernel.body)}) != in_place
+    assert y[5].tolist() == ([*range(9)] if in_place else [0] + [1] * 8)
+
+
+@triton.jit
+def strided_by_memory(x, y, strides):
+    rows, columns = tl.arange(0, 32)[:, None], tl.arange(0, 64)
+    tl.store(y + rows * 64 + columns, tl.load(x + rows * tl.load(strides) + columns))
+
+
+@pytest.mark.parametrize("stride", [72, 67])
+def test_a_stride_from_memory_is_tested_by_the_kernel(stride, device, launched):
+    x, y = torch.randn(32, stride, device=device).half(), torch.zeros(32, 64, device=device).half()
+    strides = torch.tensor([stride], dtype=torch.int32, device=device)
+    assert launched(lambda: strided_by_memory[(1,)](x, y, strides)).vector_bytes["x"] == {16}
+    assert torch.equal(y, x[:, :64])

@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from tegula import ir
+from tegula.cuda.layouts.idle_threads import drop_idle_threads
 from tegula.cuda.layouts.infer import infer_layouts
 from tegula.cuda.layouts.running_totals import defer_reductions
 from tegula.cuda.lowering import to_threads
 from tegula.cuda.lowering.calls import check_calls
+from tegula.cuda.lowering.choices import without_branching_choices
 from tegula.cuda.matmul.choose import choose_instructions
 from tegula.cuda.matmul.operands import place_operands
 from tegula.cuda.matmul.packed import stage_packed_operands
@@ -27,6 +29,7 @@ from tegula.hardware.devices import Gpu
 from tegula.passes.cleanup import clean
 from tegula.passes.context import Context
 from tegula.passes.hoist import hoist_invariants
+from tegula.passes.reciprocals import divide_by_reciprocals
 from tegula.pipeline import TILES, Step
 
 __all__ = ["finish", "lower", "plan"]
@@ -45,6 +48,7 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     _check_cluster(kernel, gpu)
     steps: list[Step] = [
         mark_pure_calls,
+        partial(drop_idle_threads, context=context),
         sink_own_conditions,  # before scoping, which refuses the tile ops under such conditions
         partial(scope_threads, context=context),
         fit_given_layouts,
@@ -66,6 +70,8 @@ def finish(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
         partial(to_threads, gpu=gpu, context=context),
         partial(check_calls, gpu=gpu),  # after lowering, which folds operands and drops dead branches
         partial(hoist_invariants, context=context),
+        divide_by_reciprocals,
+        without_branching_choices,
     ]
     return context.run(THREADS, steps, kernel)
 

@@ -111,4 +111,9 @@ def _is_slow(node: ir.Expr) -> bool:
         return False
     if node.dtype.is_float:
         return node.op not in _ONE_INSTRUCTION
-    return node.op in _DIVISIONS and not isinstance(node.args[1], ir.Const)
+    return is_division(node)
+
+
+def is_division(node: ir.Expr) -> bool:
+    """Whether it divides integers by what is no constant."""
+    return isinstance(node, ir.Apply) and node.op in _DIVISIONS and not isinstance(node.args[1], ir.Const)

@@ -10,6 +10,7 @@ from tegula.cuda.frame import Frame
 from tegula.cuda.lowering.bulk import lower_bulk_copy
 from tegula.cuda.lowering.calls import check_lent_fragments
 from tegula.cuda.lowering.comparisons import against_constants
+from tegula.cuda.lowering.early import with_loads_first
 from tegula.cuda.lowering.lanes import count_present_lanes
 from tegula.cuda.lowering.loops import lower_parallel, lower_vectorized
 from tegula.cuda.lowering.places import flatten_buffers
@@ -93,6 +94,8 @@ class _Lowering:
                 raise InternalError(f"{stmt.loc}: a {type(stmt).__name__} was left for lowering")
             case ir.For(vectorize=True) if lower_vectorized(frame, stmt, facts):
                 pass
+            case ir.For() if len(parts := with_loads_first(stmt, frame.context)) > 1:
+                frame.b.emit(*parts)
             case _:
                 inner = facts.inside(stmt)
                 frame.b.emit(ir.map_blocks(stmt, lambda body: self.collected(frame, body, next(inner))))
