@@ -11,16 +11,37 @@ from collections.abc import Iterator
 
 from tegula import ir
 from tegula.codegen import memory
+from tegula.hardware.operations import Unit
+
+_Vars = frozenset[ir.Var]
 
 
-def masked_accesses(block: ir.Block, unrolled: frozenset[ir.Var] = frozenset()) -> Iterator[tuple[ir.If, ir.Access]]:
-    """The branches around one access to global memory that differs between the copies of an unrolled loop."""
+def early_addresses(body: ir.Block) -> dict[ir.If, ir.Access]:
+    """The branches around one access to global memory that differs between the copies of an unrolled loop.
+
+    Beside products the registers that this takes are dear, and only gathers of single elements repay them.
+    """
+    multiplies = any(isinstance(stmt, ir.Call) and stmt.operation.unit is Unit.TENSOR for stmt in ir.walk(body))
+    return {
+        branch: access
+        for branch, access, copies in _masked_accesses(body, frozenset())
+        if not multiplies or (isinstance(branch.then[0], ir.Store) and _moves_by_a_variable(access, copies))
+    }
+
+
+def _masked_accesses(block: ir.Block, unrolled: _Vars) -> Iterator[tuple[ir.If, ir.Access, _Vars]]:
     for stmt in block:
         if isinstance(stmt, ir.If) and (access := _only_access(stmt)) is not None and unrolled & access.vars:
-            yield stmt, access
+            yield stmt, access, unrolled
         inside = unrolled | {stmt.var} if isinstance(stmt, ir.For) and stmt.unroll else unrolled
         for inner in ir.blocks(stmt):
-            yield from masked_accesses(inner, inside)
+            yield from _masked_accesses(inner, inside)
+
+
+def _moves_by_a_variable(access: ir.Access, copies: _Vars) -> bool:
+    """Whether the copies' addresses lie a run-time stride apart."""
+    products = (node for node in ir.nodes(memory.flat_index(access)) if isinstance(node, ir.Apply) and node.op == "mul")
+    return any(copies & node.vars and not any(isinstance(arg, ir.Const) for arg in node.args) for node in products)
 
 
 def _only_access(branch: ir.If) -> ir.Access | None:

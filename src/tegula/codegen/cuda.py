@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tegula import ir
 from tegula.codegen import intrinsics, memory, syntax, user_wgmma
-from tegula.codegen.addresses import masked_accesses
+from tegula.codegen.addresses import early_addresses
 from tegula.codegen.library import GPU_FILES, PROVIDED_HEADERS, Library, identifiers
 from tegula.codegen.names import identifier
 from tegula.codegen.printer import Printer
@@ -88,7 +88,7 @@ class CudaPrinter(Printer):
         products = (call for call in calls if call.operation.completes is Queue.PRODUCTS)
         self._accumulators = {total.buffer.root for call in products for total in call.pointers(call.operation.writes)}
         self.lanes_may_part = _lanes_may_part(kernel)
-        self.early_addresses = dict(masked_accesses(kernel.body))
+        self.early_addresses = early_addresses(kernel.body)
         self.external_calls: list[str] = []
         self.names.reserve(symbol(kernel), *_USER_TYPES.values())
 

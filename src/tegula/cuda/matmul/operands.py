@@ -152,7 +152,7 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
             transposed = k_first if fragment.dtype.bits != 16 else comes_transposed(fragment)
             twin = twins[fragment] = shared_twin(fragment, fragment.extents, transposed)
             rewritten[writer] = [writer, ir.Copy(fragment.region, twin, loc=writer.loc)]
-            if not as_b and all(around == loops for _, around in as_a):
+            if not (as_b or scattered) and all(around == loops for _, around in as_a):
                 held.add(fragment.region)
 
     def redirect(stmt: ir.Stmt) -> ir.Stmt | list[ir.Stmt]:
