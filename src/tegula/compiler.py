@@ -24,6 +24,7 @@ from tegula.pipeline import TILES, Dump
 from tegula.toolchain import host, nvrtc
 
 _T = TypeVar("_T")
+_DRAFT = ("-DTG_DRAFT",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +53,11 @@ class CompiledKernel:
     assembled: nvrtc.Output | None = None
     hooked: tuple[str, int, str] | None = None
     """With a hook on the source: the text and the capability that it was given, and the text that it gave."""
-    is_draft: bool = False
-    """Whether the C compiler has yet to optimize it."""
+
+    @property
+    def is_draft(self) -> bool:
+        """Whether the C compiler has yet to optimize it."""
+        return self.runs_on == "cpu" and self.flags == _DRAFT
 
     @cached_property
     def gpu_code(self) -> nvrtc.Output:
@@ -307,10 +311,9 @@ def _compile(translation: Translation, target: Target) -> CompiledKernel:
         arguments=tuple(ir.launch_vars(kernel)),
         remarks=tuple(context.remarks),
         arch=gpu.arch if gpu else "",
-        flags=translation.flags,
+        flags=_DRAFT if gpu is None and context.options.draft else translation.flags,
         assembled=assembled,
         hooked=hooked,
-        is_draft=gpu is None and context.options.draft,
     )
 
 
