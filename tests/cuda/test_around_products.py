@@ -61,20 +61,6 @@ def test_split_products_keep_an_infinity(precision, device):
 
 
 @triton.jit
-def lone_product(x, y, out):
-    i = tl.arange(0, 64)
-    at = i[:, None] * 64 + i[None, :]
-    tl.store(out + at, tl.dot(tl.trans(tl.load(x + at)), tl.load(y + at)))
-
-
-def test_integers_are_turned_on_their_way_to_a_lone_product(launched, device):
-    x, y, out = (whole_numbers(64, 64, device=device, dtype=kind) for kind in (torch.int8, torch.int8, torch.int32))
-    kernel = launched(lambda: lone_product[(1,)](x, y, out))
-    assert torch.equal(out.float(), x.float().T @ y.float())
-    assert kernel.calls("wgmma_ss")
-
-
-@triton.jit
 def paged_sum(weights, pool, table, gates, out, length):
     i, k, d = tl.arange(0, 64), tl.arange(0, 32), tl.arange(0, 64)
     total = tl.zeros((64, 64), tl.float32)

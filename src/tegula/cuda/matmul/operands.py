@@ -134,10 +134,7 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
         if loads_whole(writer, fragment):
             streams = loops and loops[-1] in pipelines and fragment.nbytes >= WORTH_PREFETCHING
             if as_a or as_b or streams:
-                # Outside a pipeline the threads make the load, and can turn integers the way that products want them.
-                sides = [*(b.transposed() for b in as_b), *(a for a, _ in as_a)]
-                turns = fragment.dtype in (ir.INT8, ir.UINT8) and pipelines.isdisjoint(loops) and sides
-                transposed = not runs_along_rows(sides[0]) if turns else arrives_transposed(writer, context)
+                transposed = arrives_transposed(writer, context)
                 twin = twins[fragment] = shared_twin(fragment, fragment.extents, transposed)
                 rewritten[writer] = [load_into(writer, twin), ir.Copy(twin, fragment.region, loc=writer.loc)]
             continue
