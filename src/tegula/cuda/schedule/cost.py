@@ -76,6 +76,8 @@ class Constants(NamedTuple):
     """A factor for a block that is alone and has one slot: nothing else runs while that is filled."""
     second_slot: float = 0.97
     """A factor where a computed operand has two slots, so that the warps meet only once in a trip."""
+    rounds: float = 1.05
+    """A factor for blocks in rounds. Where the rest of the model promised less than this, they were as often slower."""
     spill: float = 0.039
     """The share of time that each missing register adds."""
     rare_spill: float = 0.004
@@ -326,6 +328,7 @@ def estimate(
     cycles *= c.unpipelined if not schedule.loops and any(loop.work.flops for loop in tile.loops) else 1
     refills = schedule.feeds and any(loop.counts[1] > 1 for loop in tile.loops)
     cycles *= c.lone_slot if refills and schedule.slots == residents.blocks == 1 else 1
+    cycles *= c.rounds if schedule.in_rounds else 1
     cycles *= c.second_slot if schedule.alternates else 1
     cycles *= 1 + c.tight_registers * min(max(1 - residents.spare_registers / _AMPLE_REGISTERS, 0), 1)
     copies = schedule.loops and all(feed.ways == ("cp.async",) for feed in schedule.feeds if feed.loop)
