@@ -213,6 +213,12 @@ def test_layer_norm_rounds_its_gradients_once():
     assert norm.weight.grad.tolist() == [1024, -1024] and norm.bias.grad.tolist() == [1024, 1024]
 
 
+def test_cross_entropy_rounds_its_sum_once():
+    logits, labels = torch.zeros(3000, 500, device="cuda").bfloat16(), torch.zeros(3000, device="cuda").long()
+    loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+    assert on_gpu(loss) and loss == (torch.tensor(500.0).log() * 3000).bfloat16().item()
+
+
 def test_products_with_a_wider_result():
     a, total = torch.full((2, 2), 129, device="cuda").bfloat16(), torch.ones(2, 2, device="cuda")
     torch.addmm(total, a, a, out_dtype=torch.float32, alpha=2, out=total)

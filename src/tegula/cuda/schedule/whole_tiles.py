@@ -21,7 +21,7 @@ from tegula.passes.context import Context
 _STEP_BYTES = 16
 _LOW_BITS = 30
 _LARGEST_FACTOR = 1 << 40
-_TILES = (ir.Scope.FRAGMENT, ir.Scope.SHARED)
+_TILES = {ir.Scope.FRAGMENT, ir.Scope.SHARED}
 
 
 class WholeTile(NamedTuple):
@@ -37,10 +37,12 @@ def whole_tile(access: ir.Access, mask: ir.Expr, loop: ir.Parallel, context: Con
     buffer, inside = access.buffer, in_bounds(access)
     steps = zip(access.args, buffer.strides, strict=True)
     offset = ir.sum_of([_wide(buffer.offset), *(_wide(index) * _wide(stride) for index, stride in steps)])
-    loads = (node for node in ir.nodes(offset, mask) if isinstance(node, ir.Load))
-    if any(load.buffer.scope in _TILES for load in loads) or not is_shallow(offset, mask, inside):
+    scopes = {node.buffer.scope for node in ir.nodes(offset, mask) if isinstance(node, ir.Load)}
+    if scopes & _TILES or not is_shallow(offset, mask, inside):
         raise Unsuited("not-a-copy", "its address or its mask is computed from loaded values")
-    test = _Test(dict(zip(loop.vars, loop.shape, strict=True)), context, ir.Builder(loop.loc))
+    test = _Test(
+        dict(zip(loop.vars, loop.shape, strict=True)), context, ir.Builder(loop.loc), ir.Scope.GLOBAL in scopes
+    )
     for part in (*ir.conjuncts(simplify(mask)), *ir.conjuncts(inside)):
         test.require(part)
     start, strides = test.affine(offset)
@@ -78,6 +80,8 @@ class _Test:
     tile: dict[ir.Var, int]
     context: Context
     b: ir.Builder
+    is_paged: bool
+    """Whether a table names the rows. Any other quotient, such as an image's row, changes inside most tiles."""
     conditions: list[ir.Expr] = field(default_factory=list)
     entries: dict[ir.Expr, ir.Expr] = field(default_factory=dict)
 
@@ -92,9 +96,9 @@ class _Test:
                 for part in ir.conjuncts(condition):
                     self.require(part)
                 return self.affine(chosen)
-            case ir.Apply("floordiv" | "truncdiv", (a, ir.Const(size))) if size > 0:
+            case ir.Apply("floordiv" | "truncdiv", (a, ir.Const(size))) if size > 0 and self.is_paged:
                 return _Affine(self.quotient(self.exact(a), int(size)), {})
-            case ir.Apply("floormod" | "truncmod", (a, ir.Const(size))) if size > 0:
+            case ir.Apply("floormod" | "truncmod", (a, ir.Const(size))) if size > 0 and self.is_paged:
                 value = self.exact(a)
                 return _Affine(value.start - self.quotient(value, int(size)) * size, value.factors)
             case ir.Var():

@@ -9,8 +9,8 @@ import torch
 
 from tegula.dropin.advice import Function
 
-SUMMED_NARROWLY = frozenset({torch.layer_norm, torch.nn.functional.layer_norm})
-"""On the CPU, the gradients of their 16-bit parameters are rounded after every row."""
+SUMMED_NARROWLY = frozenset({torch.layer_norm, torch.nn.functional.layer_norm, torch.nn.functional.cross_entropy})
+"""On the CPU, their 16-bit sums or those of their gradients are rounded along the way."""
 
 
 def in_float32(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
