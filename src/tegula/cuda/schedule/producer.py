@@ -134,9 +134,8 @@ def _laid_out_afresh(producer: ir.Kernel, context: Context) -> ir.Block:
     """The producer holds its own copy of each tile of indices, in the layout that its loads want."""
     tiles = (b for b in ir.buffers(producer.body) if b.scope in (ir.Scope.FRAGMENT, ir.Scope.SHARED) and not b.managed)
     own = {tile: replace(tile, scope=ir.Scope.FRAGMENT, layout=None, tiling=None) for tile in tiles}
-    body = without_copies(
-        ir.replace_buffers(drop_dead(producer.body), own), own.values()
-    )  # those served the consumers' layouts
+    body = ir.replace_buffers(drop_dead(producer.body), own)
+    body = without_copies(body, own.values())  # those served the consumers' layouts
     body = ir.transform(body, lambda stmt: replace(stmt, layout=None) if isinstance(stmt, ir.Parallel) else stmt)
     producer = replace(producer, body=body, threads=WARPGROUP, thread=PRODUCER)
     return infer_layouts(producer, context, _ROOM_FOR_INDICES).body

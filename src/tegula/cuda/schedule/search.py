@@ -182,9 +182,8 @@ class _Space:
                 )
                 if (blocks >= max(schedule.blocks, 1) and not again) or schedule in AS_WRITTEN:
                     blocks = schedule.blocks if schedule.persistent else max(blocks, 1)
-                    residents = Residents(
-                        blocks, size, registers.consumer - needed, registers.consumer - needed_in_loops
-                    )
+                    spare = registers.consumer - needed, registers.consumer - needed_in_loops
+                    residents = Residents(blocks, size, *spare)
                     fitting.append((schedule, residents))
             for schedule, residents in _undominated(fitting):
                 yield Proposal(schedule, residents, estimate(tile, schedule, residents, tiles, self.gpu))

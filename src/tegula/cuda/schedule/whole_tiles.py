@@ -40,9 +40,8 @@ def whole_tile(access: ir.Access, mask: ir.Expr, loop: ir.Parallel, context: Con
     scopes = {node.buffer.scope for node in ir.nodes(offset, mask) if isinstance(node, ir.Load)}
     if scopes & _TILES or not is_shallow(offset, mask, inside):
         raise Unsuited("not-a-copy", "its address or its mask is computed from loaded values")
-    test = _Test(
-        dict(zip(loop.vars, loop.shape, strict=True)), context, ir.Builder(loop.loc), ir.Scope.GLOBAL in scopes
-    )
+    tile = dict(zip(loop.vars, loop.shape, strict=True))
+    test = _Test(tile, context, ir.Builder(loop.loc), is_paged=ir.Scope.GLOBAL in scopes)
     for part in (*ir.conjuncts(simplify(mask)), *ir.conjuncts(inside)):
         test.require(part)
     start, strides = test.affine(offset)
