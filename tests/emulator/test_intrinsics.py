@@ -424,6 +424,22 @@ def test_mma(rig, depth, kinds):
     same(k.compare()["d"].astype("d"), fragments_of_c(dropped.astype("d") @ b.astype("d") + c))
 
 
+@pytest.mark.parametrize("saturates", [0, 1])
+def test_an_integer_mma_that_overflows(rig, saturates):
+    k, limits = rig(), np.iinfo(np.int32)
+    a, b = np.abs(small("s8", 16, 32)), np.ones((32, 8), np.int8)
+    a[8:] *= -1
+    c = np.repeat([limits.max - 3, limits.min + 3], 64).reshape(16, 8).astype(np.int32)
+    sums = k.registers("c", fragments_of_c(c))
+    operands = k.registers("a", fragments_of_a(a)).at(0), k.registers("b", b.reshape(32, -1)).at(0)
+    k.call("mma", sums.at(0), *operands, params=("m16n8k32", "s32", "s8", "s8", saturates))
+    k.dump("d", sums, c.dtype)
+    exact = a.astype(np.int64) @ b + c
+    assert (np.abs(exact) > limits.max).all()
+    expected = exact.clip(limits.min, limits.max) if saturates else exact
+    same(k.compare()["d"], fragments_of_c(expected.astype(np.int32)))
+
+
 def lay_out(matrix, swizzle, transposed):
     """An operand with rows along M or N, as shared memory would hold it after loads of boxes `swizzle` bytes wide.
 

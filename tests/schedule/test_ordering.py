@@ -190,3 +190,24 @@ def test_a_bulk_load_is_fenced_from_stores_by_threads(device, written):
     compiled = run(kernel, source, torch.zeros_like(source), out := torch.zeros_like(source))
     assert torch.equal(out, source)
     assert ("fence.proxy.async.global" in compiled.source) == written
+
+
+@pytest.mark.parametrize("reads_meanwhile", [False, True])
+def test_a_loop_that_only_polls_acquires_once(device, reads_meanwhile):
+    @T.prim_func
+    def kernel(flag: T.Tensor((1,), "int32"), data: T.Tensor((3,), "int32")):
+        with T.Kernel(2, threads=1) as block:
+            if block == 0:
+                data[0] = 42
+                T.atomic_store(flag[0], 1, memory_order="release")
+            else:
+                while T.atomic_load(flag[0], memory_order="acquire") == 0:
+                    if reads_meanwhile:
+                        data[2] = data[2] * 2
+                data[1] = data[0]
+
+    flag, data = (torch.zeros(size, dtype=torch.int32, device=device) for size in (1, 3))
+    source = run(kernel, flag, data).source
+    assert data.tolist() == [42, 42, 0]
+    assert ("tg_memory_fence_acquire_gpu();" in source) != reads_meanwhile
+    assert ("global_acquire_gpu(" in source) == reads_meanwhile

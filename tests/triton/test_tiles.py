@@ -118,6 +118,15 @@ def test_products_of_any_size(device, m, k, n, dtype):
     check(results, [a.to(dtype), b.to(dtype)], [a @ b.T, 2 * a @ b.T, 2 * a @ b.T], device)
 
 
+@pytest.mark.targets("emulator", "cuda")
+def test_an_integer_product_by_mma_sync_saturates(device):
+    def results(a, start):
+        return (tl.dot(a, a, start, out_dtype=tl.int32),)
+
+    a, start = torch.ones(32, 32, dtype=torch.int8), torch.full((32, 32), 2**31 - 5, dtype=torch.int32)
+    check(results, [a, start], [start + 4], device)
+
+
 def test_batched_and_exact_products(device):
     def results(a, b):
         return (tl.dot(a, b, input_precision="ieee"),)

@@ -132,7 +132,9 @@ def _reduce_lanes(call: ir.Call, op: str, kind: str) -> _Form:
 
 @_rule
 def _memory_fence(call: ir.Call, reach: str, order: str = "sc") -> _Form:
-    return _Form(f"{order}_{reach}", f"fence.{order}.{reach};", constants=(reach,))
+    form = _Form(f"{order}_{reach}", f"fence.{order}.{reach};", constants=(reach,))
+    before_one_way = "__CUDA_ARCH__ < 900 || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208"
+    return replace(form, instead=(before_one_way, f"fence.acq_rel.{reach};")) if order == "acquire" else form
 
 
 @_rule
@@ -149,29 +151,37 @@ def _set_max_registers(call: ir.Call, count: int, increase: int) -> _Form:
 _plain("zero")
 
 
+def _global_access(opcode: str, qualifiers: str, size: int, dtype: ir.DType) -> tuple[str, str]:
+    """The instruction and the signature of a load or a store, in words that split no element."""
+    bits = min(8 * size, max(dtype.bits, 32))
+    count = 8 * size // bits
+    instruction = f"{opcode}.{qualifiers}{f'.v{count}' * (count > 1)}.b{bits}"
+    if opcode == "ld":
+        return f"{instruction} {{$to}}, [$from];", f"=u{bits}[{count}] to, global from"
+    return f"{instruction} [$to], {{$from}};", f"global to, u{bits}[{count}] from"
+
+
 @_rule
 def _move(call: ir.Call, size: int) -> _Form:
     to, source = (isinstance(place, ir.Address) and place.buffer.scope is ir.Scope.LOCAL for place in call.args)
-    if source and size >= 8 and _pointer(call).buffer.scope is ir.Scope.GLOBAL:
-        # Written in C, such a store is now and then cut into words, whatever is said of its alignment.
-        words = size // 4
-        return _Form(f"{size}_global", f"st.global.v{words}.u32 [$to], {{$from}};", f"global to, u32[{words}] from")
+    if to != source and size >= 8 and isinstance(far := call.args[int(to)], ir.Address):
+        dtype, opcode = far.buffer.dtype, "ld" if to else "st"
+        # In C a store is now and then cut into words, whatever is said of its alignment, and a double always is.
+        if far.buffer.scope is ir.Scope.GLOBAL and (source or dtype.bits == 64):
+            suffix = f"{size}_{'from' if to else 'to'}_global{'_b64' * (dtype.bits == 64)}"
+            return _Form(suffix, *_global_access(opcode, "global", size, dtype))
     return _Form(f"{size}" if to and source else f"{size}_in" if to else f"{size}_out")
 
 
 def _hinted(size: int, access: ir.Access, opcode: str) -> _Form:
-    hint = memory.qualifier(access)
+    hint, dtype = memory.qualifier(access), access.buffer.dtype
     constants = size, int(hint in ("volatile", "cv"))
     suffix = f"{size}_{hint or 'plain'}"
     if size == 1 or hint is None:
         return _Form(suffix, constants=constants)
-    level = "L1::" if "_" in hint else ""
-    qualified = f"{opcode}.volatile.global" if hint == "volatile" else f"{opcode}.global.{level}{hint}"
-    word, count = "u16" if size == 2 else "u32", max(size // 4, 1)
-    instruction = f"{qualified}.v{count}.{word}" if count > 1 else f"{qualified}.{word}"
-    if opcode == "ld":
-        return _Form(suffix, f"{instruction} {{$to}}, [$from];", f"={word}[{count}] to, global from", True, constants)
-    return _Form(suffix, f"{instruction} [$to], {{$from}};", f"global to, {word}[{count}] from", True, constants)
+    qualifiers = "volatile.global" if hint == "volatile" else f"global.{'L1::' * ('_' in hint)}{hint}"
+    suffix += "_b64" * (dtype.bits == 64)
+    return _Form(suffix, *_global_access(opcode, qualifiers, size, dtype), True, constants)
 
 
 @_rule
@@ -243,13 +253,14 @@ def _accumulators(name: str, kind: str, count: int) -> str:
 
 
 @_rule
-def _mma(call: ir.Call, shape: str, c: str, a: str, b: str) -> _Form:
+def _mma(call: ir.Call, shape: str, c: str, a: str, b: str, saturates: int = 0) -> _Form:
     depths = {f"m16n8k{bits // _BITS[a]}": bits // 128 for bits in (128, 256)}
     _require(call, f"the shape for {a}", shape, tuple(depths))
     words = depths[shape]
-    instruction = f"mma.sync.aligned.{shape}.row.col.{c}.{a}.{b}.{c} {{$c}}, {{$a}}, {{$b}}, {{$c}};"
+    kinds = ".".join([*["satfinite"] * saturates, c, a, b])
+    instruction = f"mma.sync.aligned.{shape}.row.col.{kinds}.{c} {{$c}}, {{$a}}, {{$b}}, {{$c}};"
     signature = f"{_accumulators('c', c, 4)}, u32[{2 * words}] a, u32[{words}] b"
-    return _Form(f"{shape}_{c}_{a}_{b}", instruction, signature, False, (words, c, a, b))
+    return _Form(f"{shape}_{kinds.replace('.', '_')}", instruction, signature, False, (words, c, a, b, saturates))
 
 
 # Barriers in shared memory, and the copy engine.

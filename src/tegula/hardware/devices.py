@@ -72,6 +72,8 @@ class Gpu:
     """`setmaxnreg`."""
     vector_atomics: bool = False
     """One atomic instruction that adds 16 bytes of floats."""
+    one_way_fences: bool = False
+    """Whether a fence can acquire alone, which unlike a release does not wait for the thread's stores."""
     wgmma: bool = False
 
     @property
@@ -176,6 +178,7 @@ SM_90 = Gpu(
     stmatrix=True,
     register_trading=True,
     vector_atomics=True,
+    one_way_fences=True,
     wgmma=True,
 )
 # Of Blackwell's products only `mma.sync` is used, and its rate on the large chips is a guess.

@@ -95,6 +95,8 @@ class Operation:
     """Who all get the same result. For a shuffle, that is its usual use."""
     copies_lane: bool = False
     """Whether its result is the second argument of another lane."""
+    tells_time: bool = False
+    """Whether it only reads a clock, or lets time pass."""
 
     @property
     def is_barrier(self) -> bool:
@@ -148,9 +150,9 @@ _ROWS = (
     _control("active_mask"),
     PRESENT_LANES,
     _control("elect", together=Among.WARP),
-    _control("clock"),
-    _control("global_timer"),
-    _control("nanosleep"),
+    _control("clock", tells_time=True),
+    _control("global_timer", tells_time=True),
+    _control("nanosleep", tells_time=True),
     _control("set_max_registers", together=Among.WARPGROUP, needs="register_trading"),
     # Barriers and fences.
     _barrier("sync_warp", together=Among.LANES, cycles=4),

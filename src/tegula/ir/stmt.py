@@ -291,6 +291,8 @@ class Matmul(TileOp):
     """With `unit`: how many warps share the rows of `c`, and how many its columns."""
     bf16: Literal[0, 3, 6] = 0
     """With three tf32 products and K in 16s: how many of bfloat16 may stand for them. Three keep 16 bits, six all."""
+    may_saturate: bool = False
+    """Whether an integer sum that overflows is left to the instruction: `mma.sync` then stops at the type's limit."""
 
 
 @dataclass(frozen=True, eq=False)

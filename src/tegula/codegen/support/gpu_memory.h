@@ -44,13 +44,14 @@ TG_FN void tg_store_nibble_atomic(u8* pair, int half, int value) {
   atomicOr((u32*)(pair - offset), (value & 15u) << shift);
 }
 
-//: tg_atomic_load_${T}_${space}_${order}_${reach}
-TG_FN ${T} tg_atomic_load_${T}_${space}_${order}_${reach}(const void* place) {
+//: tg_atomic_load_u${N}_${space}_${order}_${reach}
+//| N r word = 8 h u16 | 16 h u16 | 32 r u32 | 64 l u64
+TG_FN u${N} tg_atomic_load_u${N}_${space}_${order}_${reach}(const void* place) {
   ${word} value;
   tg_order_${reach}(${fence});
-  asm volatile("ld.${read}.${reach}.${space}.${type} %0, [%1];"
+  asm volatile("ld.${read}.${reach}.${space}.b${N} %0, [%1];"
                : "=${r}"(value) : "${p}"(tg_${space}_address(place)) : "memory");
-  return (${T})value;
+  return (u${N})value;
 }
 
 //: tg_atomic_store_${T}_${space}_${order}_${reach}
@@ -65,7 +66,7 @@ TG_FN void tg_atomic_store_${T}_${space}_${order}_${reach}(void* place, ${T} val
 TG_FN u${N} tg_atomic_cas_u${N}_${space}_${order}_${reach}(void* place, u${N} expected, u${N} value) {
   u${N} old;
   tg_order_${reach}(${fence});
-  asm volatile("atom.${space}.${reach}.${update}.cas.b${N} %0, [%1], %2, %3;"
+  asm volatile("atom.${space}.${update}.${reach}.cas.b${N} %0, [%1], %2, %3;"
                : "=${r}"(old) : "${p}"(tg_${space}_address(place)), "${r}"(expected), "${r}"(value) : "memory");
   return old;
 }

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tegula import ir
 from tegula.cuda.frame import Frame
+from tegula.cuda.lowering.atomics import with_relaxed_polls
 from tegula.cuda.lowering.bulk import lower_bulk_copy
 from tegula.cuda.lowering.calls import check_lent_fragments
 from tegula.cuda.lowering.comparisons import against_constants
@@ -35,7 +36,7 @@ def to_threads(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     lowering = _Lowering(kernel, warp)
     lowering.block(frame, kernel.body, Facts.of(kernel))
     body = roll_oversized(unroll_streams(flatten_buffers(b.finish(), frame, lowering.thread_numbers)), context)
-    lowered = against_constants(clean(guard_bounds(replace(kernel, body=body))), context)
+    lowered = against_constants(clean(guard_bounds(replace(kernel, body=with_relaxed_polls(body, gpu)))), context)
     lowered = with_plain_shifts(lowered, context)
     if warp in ir.free_vars(lowered.body):
         # A shuffle tells the C compiler that all lanes agree, so that it may use the warp's uniform registers.

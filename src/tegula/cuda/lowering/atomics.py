@@ -1,4 +1,4 @@
-"""Tiles of atomics. An atomic with an order costs a fence, so a tile of them is made relaxed, between two fences."""
+"""An atomic with an order costs a fence, so those of a tile, or of a wait, are made relaxed and share their fences."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tegula import ir
 from tegula.cuda.layouts.vectors import in_memory
+from tegula.hardware.devices import Gpu
 from tegula.passes.context import Context
 
 _RELEASING = ("release", "acq_rel", "seq_cst")
@@ -30,13 +31,40 @@ def with_shared_fences(loop: ir.Parallel, context: Context) -> tuple[ir.Block, i
         )
         return (), loop, ()
     sequential = atomic.order == "seq_cst"
-    fence = ir.Call("memory_fence", params=(atomic.reach, "sc" if sequential else "acq_rel"), loc=atomic.loc)
-    relaxed = replace(atomic, order="relaxed")
+    before, after = (_fence(atomic, "sc" if sequential else order) for order in ("acq_rel", "acquire"))
     return (
-        (fence,) if atomic.order in _RELEASING else (),
-        replace(loop, body=ir.transform(loop.body, lambda stmt: relaxed if stmt is atomic else stmt)),
-        (fence,) if sequential or (atomic.order in _ACQUIRING and atomic.result is not None) else (),
+        (before,) if atomic.order in _RELEASING else (),
+        replace(loop, body=_relaxed(loop.body, atomic)),
+        (after,) if sequential or (atomic.order in _ACQUIRING and atomic.result is not None) else (),
     )
+
+
+def with_relaxed_polls(body: ir.Block, gpu: Gpu) -> ir.Block:
+    """A loop that only polls a flag acquires once, at its end. Each acquire empties the multiprocessor's L1 cache."""
+
+    def rule(loop: ir.Stmt) -> ir.Stmt | ir.Block:
+        if not isinstance(loop, ir.While):
+            return loop
+        stmts = list(ir.walk(loop.body))
+        places = [access for stmt in (loop, *stmts) for access in ir.accesses(stmt) if in_memory(access)]
+        match [stmt for stmt in stmts if not _only_waits(stmt)]:
+            case [ir.Atomic("load", order="acquire") as poll] if places == [poll.target]:
+                return replace(loop, body=_relaxed(loop.body, poll)), _fence(poll, "acquire")
+        return loop
+
+    return ir.transform(body, rule) if gpu.one_way_fences else body
+
+
+def _fence(atomic: ir.Atomic, order: str) -> ir.Call:
+    return ir.Call("memory_fence", params=(atomic.reach, order), loc=atomic.loc)
+
+
+def _relaxed(body: ir.Block, atomic: ir.Atomic) -> ir.Block:
+    return ir.transform(body, lambda stmt: replace(atomic, order="relaxed") if stmt is atomic else stmt)
+
+
+def _only_waits(stmt: ir.Stmt) -> bool:
+    return _is_plain(stmt) or isinstance(stmt, ir.Break) or (isinstance(stmt, ir.Call) and stmt.operation.tells_time)
 
 
 def _is_plain(stmt: ir.Stmt) -> bool:

@@ -12,6 +12,7 @@ from tegula.passes.context import Context
 from tegula.passes.tiles import copy_as_parallel
 
 _STEPS = 4
+_LONGEST_RUN = 4
 _MOST_RESULTS = 128
 """For each thread. Beside more, there are no registers to spare for operands."""
 
@@ -35,13 +36,13 @@ def blocked_layout(shape: tuple[int, ...], threads: int, along: int = 1) -> Frag
     def block(across: int) -> tuple[int, int]:
         return -(-rows // (threads // across)), -(-columns // across)
 
-    def cost(across: int) -> tuple[int, int, int]:
+    def cost(across: int) -> tuple[int, ...]:
         height, width = block(across)
-        return height * width, height + width, -across
+        return height * width, height + width, -gcd(width, _LONGEST_RUN), -across
 
     across = min((count for count in range(1, threads + 1) if threads % count == 0), key=cost)
     height, width = block(across)
-    run = next(length for length in (4, 2, 1) if width % length == 0)
+    run = gcd(width, _LONGEST_RUN)
     down, other = threads // across, 1 - along
     lanes = Digit(across, along, run), Digit(down, other, 1)
     registers = Digit(run, along, 1), Digit(width // run, along, run * across), Digit(height, other, down)

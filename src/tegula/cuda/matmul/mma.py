@@ -29,7 +29,7 @@ def lower_mma(frame: Frame, product: ir.Matmul) -> None:
     # A product of bfloat16 parts is twice as deep as one of tf32, and so takes two steps at once.
     span, pairs = 2 if product.bf16 else 1, shapes.takes_pairs(product)
     names = ("f32", "bf16", "bf16") if product.bf16 else shapes.type_names(product)
-    kind = (f"m{ROWS}n{COLUMNS}k{span * depth}", *names)
+    kind = (f"m{ROWS}n{COLUMNS}k{span * depth}", *names, int(product.may_saturate))
     as_held = a.buffer.scope is ir.Scope.FRAGMENT and not pairs and product.tf32 != 3
     with b.unrolled("k", steps // span) as k:
         left = b.allocate(f"{a.buffer.name}_piece", a.buffer.dtype, (span * tiles_m * half,))

@@ -17,7 +17,7 @@ _LARGEST_BFLOAT16 = (2 - 2.0**-7) * 2.0**127
 
 
 def add_terms(
-    b: ir.Builder, product: ir.Matmul, total: ir.Address, left: Parts, right: Parts, kind: tuple[str, ...]
+    b: ir.Builder, product: ir.Matmul, total: ir.Address, left: Parts, right: Parts, kind: tuple[str | int, ...]
 ) -> None:
     """One step along K for one instruction's piece of the result.
 

@@ -39,13 +39,18 @@ void multiply(Eight (&product)[16], const Rows a, const float* b, u32 pitch, u32
 }
 
 // A lane holds two neighbours in its group's row, and then the two that lie 8 rows lower.
-void scatter(const Eight (&product)[16], u32 lane, u8* accumulators, const Type& type, bool keep) {
-  for (u32 e = 0; e < 4; ++e)
-    accumulate(type, accumulators + e * type.bytes, product[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2], keep);
+void scatter(const Eight (&product)[16], u32 lane, u8* accumulators, const Type& type, bool keep,
+             bool saturates = false) {
+  for (u32 e = 0; e < 4; ++e) {
+    const float sum = product[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2];
+    if (saturates) add_saturating(accumulators + e * type.bytes, sum);
+    else accumulate(type, accumulators + e * type.bytes, sum, keep);
+  }
 }
 
 struct Mma {
   u32 words;
+  bool saturates;
   const Type *c_type, *a_type, *b_type;
   u8* c;
   const u8 *a, *b;
@@ -66,7 +71,8 @@ void run_mma(Warp& warp, u32 lanes) {
   }
   Eight product[16];
   multiply(product, a, b[0], 8, shape.words * 4 * packed);
-  for (u32 lane = 0; lane < 32; ++lane) scatter(product, lane, warp.operands<Mma>(lane).c, *shape.c_type, true);
+  for (u32 lane = 0; lane < 32; ++lane)
+    scatter(product, lane, warp.operands<Mma>(lane).c, *shape.c_type, true, shape.saturates);
   wake_lanes(warp, lanes);
 }
 
@@ -116,10 +122,11 @@ void tg_model_stmatrix(int count, bool transposed, tg_place row, tg_place from) 
   join_matrix_move(count, transposed, true, row, const_cast<u8*>(load(from, 4 * count)));
 }
 
-void tg_model_mma(int words, const char* c_type, const char* a_type, const char* b_type, tg_place c, tg_place a,
-                  tg_place b) {
+void tg_model_mma(int words, const char* c_type, const char* a_type, const char* b_type, bool saturates, tg_place c,
+                  tg_place a, tg_place b) {
   const Type& sums = type_named(c_type);
   Mma own{u32(words),
+          saturates,
           &sums,
           &type_named(a_type),
           &type_named(b_type),

@@ -1,5 +1,7 @@
 // The element types that PTX names, and the intrinsics that only compute.
 
+#include <cstdint>
+
 #include "machine.h"
 
 namespace {
@@ -55,6 +57,10 @@ void accumulate(const Type& type, u8* element, float sum, bool keep) {
   if (type.bytes == 2) type.encode(element, keep ? type.decode(element) + sum : sum);
   else if (type.encode) write_as(element, keep ? read_as<float>(element) + sum : sum);
   else write_as(element, (keep ? read_as<u32>(element) : 0) + u32(int(sum)));
+}
+
+void add_saturating(u8* element, float sum) {
+  write_as(element, int(std::clamp<i64>(i64(read_as<int>(element)) + i64(sum), INT32_MIN, INT32_MAX)));
 }
 
 }  // namespace

@@ -60,10 +60,12 @@ def ptx_mma(
     a, b = ("tf32" if name == "f32" else name for name in (a, b))
     if not any({a, b} <= together for together in _PRODUCTS.get(c, ())):
         raise KernelError(f"T.ptx_mma does not support {A_dtype} times {B_dtype} into {C_dtype}")
-    if (A_layout, B_layout) != ("row", "col") or saturate or operator:
-        raise KernelError('T.ptx_mma supports the layouts "row" and "col", with no saturation and no operator')
+    if (A_layout, B_layout) != ("row", "col") or operator:
+        raise KernelError('T.ptx_mma supports the layouts "row" and "col", with no operator')
+    if saturate and c != "s32":
+        raise KernelError("T.ptx_mma can saturate only a product of integers")
     places = _registers(accumulator, c_index), _registers(multiplicand_a, a_index), _registers(multiplicand_b, b_index)
-    current().call("mma", *places, params=[shape, c, a, b])
+    current().call("mma", *places, params=[shape, c, a, b, int(bool(saturate))])
 
 
 def ptx_ldmatrix(trans: Any, num: Any, src_access_ptr: Any, dst_access_ptr: Any) -> None:

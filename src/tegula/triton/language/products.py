@@ -135,7 +135,7 @@ def _multiplied(left: ir.Region, right: ir.Region, acc: tensor | None, kind: typ
         c = trace.allocate(trace.name, kind.stored, shape, ir.Scope.FRAGMENT).region
     else:
         c = _filled(acc, trace.name)
-    trace.emit(ir.Matmul(left, right, c, ir.FALSE if acc is None else ir.TRUE, **precision))
+    trace.emit(ir.Matmul(left, right, c, ir.FALSE if acc is None else ir.TRUE, may_saturate=kind.is_int(), **precision))
     return from_expr(c.buffer[trace.coordinates(shape)], shape)
 
 
