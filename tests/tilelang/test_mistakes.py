@@ -34,6 +34,8 @@ MISTAKES = [
     ("T.reshape(tile, (8, 8))", "tile holds 32768 bits"),
     ("T.annotate_layout({x: lambda i, j: [i, j * 2]})", "x holds 65536 bits"),
     ("T.alloc_shared((n, 4), 'float16')", "must be known while compiling"),
+    ("T.alloc_shared((-4,), 'float16')", "cannot be negative"),
+    ("T.alloc_shared((0,), 'float16')[0] = 1", "index 0 is outside"),
     ("T.alloc_shared((4,), 'float17')", "'float17' is not a data type"),
     ("x[block] = 1", "takes 2 indices, not 1"),
     ("x[0, 0.5] = 1", "must be an integer"),

@@ -332,3 +332,25 @@ def test_an_assumption_about_sizes_is_checked_at_launch(device):
     with pytest.raises(tegula.TegulaError, match=r"T.assume\(.*\) at line \d+ does not hold"):
         kernel(bad)
     assert good.tolist() == [1] * 4 and not bad.any()
+
+
+@pytest.mark.parametrize("extra", [0, 8])
+def test_buffers_that_an_option_leaves_empty(device, extra):
+    @tilelang.jit
+    def kernel(x: T.Tensor((2, 40), T.float32)):
+        y = T.empty((2, 40), T.float32)
+        with T.Kernel(1, threads=32):
+            staged, tile = T.alloc_shared((2, extra), T.float32), T.alloc_fragment((2, extra), T.float32)
+            own, unused = T.alloc_local(extra, T.float32), T.alloc_shared(0, T.float16)
+            assert (staged.shape, unused.shape) == ((2, extra), (0,))
+            T.copy(x, y)
+            T.fill(tile, 1)
+            T.clear(own)
+            T.copy(x[:, 8 : 8 + extra], staged)
+            for i, j in T.Parallel(2, extra):
+                tile[i, j] += staged[i, j]
+            T.copy(tile, y[:, :extra])
+        return y
+
+    x = whole(2, 40, device=device)
+    same(kernel(x), torch.cat([x[:, 8 : 8 + extra] + 1, x[:, extra:]], 1))

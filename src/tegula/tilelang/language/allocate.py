@@ -11,7 +11,7 @@ from tegula.tilelang.frontend.dtypes import DataType
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.parameters import check_hints, global_buffer
 from tegula.tilelang.frontend.trace import current
-from tegula.tilelang.frontend.values import constant, is_scalar
+from tegula.tilelang.frontend.values import constant, index_of, is_scalar
 
 __all__ = [
     "alloc_barrier", "alloc_buffer", "alloc_cluster_barrier", "alloc_fragment", "alloc_global", "alloc_local",
@@ -37,11 +37,13 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", **hi
     kind = DataType(dtype)
     what = f"the shape of a {_SCOPES[scope].value} buffer"
     extents = [constant(extent, what) for extent in (shape if isinstance(shape, Sequence) else [shape])]
-    if min(extents, default=1) <= 0:
-        raise KernelError(f"{what} must be positive, not {tuple(extents)}")
+    if min(extents, default=0) < 0:
+        raise KernelError(f"{what} cannot be negative, and is {tuple(extents)}")
     lanes = [kind.lanes] if kind.lanes > 1 else []
     name = trace.label or _SCOPES[scope].value
-    return Buffer(trace.allocate(name, kind.element, extents + lanes, _SCOPES[scope]), kind, scope)
+    stored = [1] * len(extents) if 0 in extents else extents  # the IR has no empty buffers
+    storage = trace.allocate(name, kind.element, stored + lanes, _SCOPES[scope])
+    return Buffer(storage, kind, scope, tuple(map(index_of, extents)))
 
 
 def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Buffer:
