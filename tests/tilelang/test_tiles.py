@@ -354,3 +354,26 @@ def test_buffers_that_an_option_leaves_empty(device, extra):
 
     x = whole(2, 40, device=device)
     same(kernel(x), torch.cat([x[:, 8 : 8 + extra] + 1, x[:, extra:]], 1))
+
+
+def test_float32_operand_computed_from_tensors_of_dynamic_shape(device):
+    @tilelang.jit
+    def product(a, gate, b):
+        m = T.dynamic("m")
+        a: T.Tensor((m, 32), T.float16)
+        gate: T.Tensor((m, 32), T.float32)
+        b: T.Tensor((16, 32), T.float32)
+        c = T.empty((m, 16), T.float32)
+        with T.Kernel(T.ceildiv(m, 16), threads=32) as row:
+            gated, total = T.alloc_fragment((16, 32), T.float32), T.alloc_fragment((16, 16), T.float32)
+            b_tile = T.alloc_shared((16, 32), T.float32)
+            T.copy(b, b_tile)
+            for i, k in T.Parallel(16, 32):
+                gated[i, k] = a[row * 16 + i, k] * gate[row * 16 + i, k]
+            T.gemm(gated, b_tile, total, transpose_B=True, clear_accum=True)
+            T.copy(total, c[row * 16, 0])
+        return c
+
+    a, gate = whole(40, 32, device=device, dtype=torch.float16), whole(40, 32, device=device, seed=1)
+    b = whole(16, 32, device=device, seed=2)
+    same(product(a, gate, b), (a * gate) @ b.T)

@@ -118,7 +118,8 @@ def _mirror_fragments(body: ir.Block, context: Context) -> ir.Block:
             return None if loops and loops[-1] in pipelines else [writer]
         if (store := _only_store(writer, fragment)) is None:
             return None
-        sources = [tile for tile in ir.effects(store).reads if tile.size == fragment.size]
+        tiles = (tile for tile in ir.effects(store).reads if tile.scope is not ir.Scope.GLOBAL)
+        sources = [tile for tile in tiles if tile.size == fragment.size]
         found = [loads_behind(tile, depth - 1) if tile.scope is ir.Scope.FRAGMENT else None for tile in sources]
         return None if None in found else [load for own in found for load in own or ()]
 
