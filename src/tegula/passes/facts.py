@@ -84,6 +84,16 @@ class Facts:
             case _:
                 yield from [self] * len(ir.blocks(stmt))
 
+    def pinned(self) -> dict[ir.Var, ir.Expr]:
+        """The integer variables that a condition holds to one value."""
+        values: dict[ir.Var, ir.Expr] = {}
+        for condition in self.conditions:
+            match condition:
+                case ir.Apply("eq", (ir.Var() as var, ir.Const() as value) | (ir.Const() as value, ir.Var() as var)):
+                    if var.dtype.is_integer:
+                        values[var] = value
+        return values
+
     def prove(self, condition: ir.Expr) -> bool:
         return all(map(self._prove_one, ir.conjuncts(simplify(condition))))
 

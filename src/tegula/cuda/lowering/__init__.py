@@ -85,7 +85,8 @@ class _Lowering:
             case ir.MatmulWait():
                 lower_wait(frame, stmt)
             case ir.Copy(mode="bulk"):
-                lower_bulk_copy(frame, stmt)
+                pinned = facts.pinned()  # a condition may be what aligns the tile
+                lower_bulk_copy(frame, ir.map_operands(stmt, lambda expr: ir.substitute(expr, pinned)))
             case ir.Barrier():
                 synchronize(frame, self.kernel, self.ids)
             case ir.TileExtern(name, args, result):
