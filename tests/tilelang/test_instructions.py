@@ -152,3 +152,70 @@ def test_a_wait_holds_only_the_products_that_may_end_there(device):
     assert torch.equal(out, torch.cat([product, 3 * product[:, :32]], 1))
     waits = re.findall(r"wait_(\d)\(\);((?:\s*(?:#line.*|tg_pin.*))*)", kernel.get_kernel_source())
     assert [(count, re.findall(r"&(\w+)", pins)) for count, pins in waits] == [("1", ["wide"]), ("0", ["narrow"])]
+
+
+@ON_THREADS
+@pytest.mark.parametrize("shape", [(1, 2), (2, 1, 2), (2, 2, 2)])
+def test_clusters_along_any_axes(device, shape):
+    across, down, deep = (*shape, 1)[:3]
+
+    @T.prim_func
+    def ranks(out: T.Tensor((4, 6, 2), "int32")):
+        with T.ClusterKernel(4, 6, 2, threads=32, cluster_dims=shape) as (x, y, z):
+            greeted, rank = T.alloc_barrier(32), T.block_rank_in_cluster()
+            T.mbarrier_arrive(greeted, (rank + 1) % math.prod(shape))
+            T.barrier_wait(greeted, 0)
+            out[x, y, z] = rank
+            T.cluster_sync()
+
+    tilelang.compile(ranks)(out := torch.full((4, 6, 2), -1, dtype=torch.int32, device=device))
+    x, y, z = torch.meshgrid(*map(torch.arange, out.shape), indexing="ij")
+    assert out.tolist() == (x % across + across * (y % down + down * (z % deep))).tolist()
+
+
+def test_a_grid_must_be_whole_clusters():
+    with pytest.raises(tegula.CompileError, match="extent 3 is not known to be a multiple"):
+
+        @T.prim_func
+        def ragged(out: T.Tensor((2, 3), "int32")):
+            with T.ClusterKernel(2, 3, cluster_dims=(1, 2)) as (x, y):
+                out[x, y] = 1
+
+
+@ON_THREADS
+def test_a_tma_copy_that_its_condition_aligns(device):
+    @T.prim_func
+    def fours(x: T.Tensor((8, 16), "float32"), out: T.Tensor((8, 16), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, full = T.alloc_shared((8, 4), "float32"), T.alloc_barrier(32)
+            for group in T.serial(4):
+                for within in T.unroll(4):
+                    column = group * 4 + within
+                    if within == 0:
+                        T.tma_copy(x[:, column : column + 4], tile, barrier=full)
+                        T.barrier_arrive(full)
+                        T.barrier_wait(full, group % 2)
+                    for row in T.Parallel(8):
+                        out[row, column] = tile[row, within]
+                T.sync_threads()
+
+    x = torch.arange(128.0, device=device).view(8, 16)
+    tilelang.compile(fours)(x, out := torch.zeros_like(x))
+    assert torch.equal(out, x)
+
+
+@ON_THREADS
+def test_a_cluster_mask_counts_ranks_along_all_axes(device):
+    @T.prim_func
+    def spread(x: T.Tensor((4, 2, 32), "float32"), out: T.Tensor((4, 2, 32), "float32")):
+        with T.ClusterKernel(4, 2, threads=32, cluster_dims=(2, 2)) as (i, j):
+            row, full = T.alloc_shared((32,), "float32"), T.alloc_barrier(32)
+            T.tma_copy(x[i, j, :], row, barrier=full, cluster_mask=0b0110)
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            T.copy(row, out[i, j, :])
+
+    x = torch.arange(256.0, device=device).view(4, 2, 32)
+    tilelang.compile(spread)(x, out := torch.zeros_like(x))
+    x[0::2, 1] = x[1::2, 0]
+    assert torch.equal(out, x)

@@ -13,6 +13,7 @@ from typing import Any
 from tegula import ir
 from tegula.ir.simplify import simplify
 from tegula.passes.private import with_private_fragments
+from tegula.tilelang.frontend.clusters import block_id, folded
 from tegula.tilelang.frontend.lending import settle_buffers
 from tegula.tilelang.frontend.loops import UNNAMED
 from tegula.tilelang.frontend.mistakes import KernelError
@@ -27,10 +28,6 @@ class _Launch(ir.Stmt):
     """Stands for a kernel among the statements outside kernels."""
 
     kernel: ir.Kernel
-
-
-def block_id(extent: ir.Expr) -> ir.Var:
-    return ir.Var(UNNAMED, ir.INT32, ir.Range(0, max(min(extent.range.high, ir.INT32.limits[1]) - 1, 0)))
 
 
 def _begin(grid: Sequence[ir.Expr], threads: Sequence[int], settings: dict[str, Any]) -> OpenKernel:
@@ -51,7 +48,8 @@ def _finish(trace: Trace, kernel: OpenKernel, statements: Sequence[ir.Stmt]) -> 
     threads = prod(kernel.thread_shape)
     if threads != kernel.thread_shape[0]:
         _check_flat_calls(body, trace.sources)
-    return with_private_fragments(ir.Kernel(trace.name, (x, y, z), (i, j, k), threads, kernel.thread, body, **settings))
+    finished = ir.Kernel(trace.name, (x, y, z), (i, j, k), threads, kernel.thread, body, **settings)
+    return with_private_fragments(folded(finished, kernel.cluster_shape, trace.sources))
 
 
 def _check_loose_layouts(body: ir.Block, kernel: OpenKernel) -> None:

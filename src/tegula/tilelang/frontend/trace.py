@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
@@ -51,6 +51,7 @@ class OpenKernel:
     thread: ir.Var
     settings: dict[str, Any] = field(default_factory=dict)
     """Further fields of the `ir.Kernel`."""
+    cluster_shape: Sequence[int] = (1, 1, 1)
     prologue: list[ir.Stmt] = field(default_factory=list)
     views: dict[ir.Buffer, ir.Buffer] = field(default_factory=dict)
     """Global buffers that this kernel sees through an annotation."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.tilelang.frontend.buffers import address_of, neighbours
+from tegula.tilelang.frontend.clusters import rank_in
 from tegula.tilelang.frontend.control import select
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
@@ -94,8 +95,7 @@ sync_global = sync_grid
 
 def block_rank_in_cluster() -> PrimExpr:
     """The block's number within its cluster."""
-    kernel = current().open_kernel("T.block_rank_in_cluster")
-    return wrap(kernel.block_ids[0] % kernel.settings.get("cluster", 1))
+    return wrap(rank_in(current().open_kernel("T.block_rank_in_cluster")))
 
 
 def barrier_address(barrier: Any) -> ir.Address:

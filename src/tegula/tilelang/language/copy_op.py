@@ -11,6 +11,7 @@ from tegula import ir
 from tegula.hardware.devices import WARP
 from tegula.tilelang.frontend import tiles
 from tegula.tilelang.frontend.buffers import Buffer
+from tegula.tilelang.frontend.clusters import place_of, rank_in
 from tegula.tilelang.frontend.hints import check_annotations
 from tegula.tilelang.frontend.mistakes import KernelError
 from tegula.tilelang.frontend.trace import current
@@ -76,10 +77,10 @@ def _as_leader(indices: Sequence[ir.Expr], mask: int) -> list[ir.Expr]:
     kernel = current().open_kernel("T.tma_copy")
     if not isinstance(mask, int) or mask <= 0:
         raise KernelError(f"cluster_mask must be a positive int, not {mask!r}")
-    block = kernel.block_ids[0]
-    rank = block % kernel.settings.get("cluster", 1)
-    leader = ir.select(truth(ir.Const(mask) >> rank & 1), block - rank + (mask & -mask).bit_length() - 1, block)
-    return [ir.substitute(index, {block: leader}) for index in indices]
+    follows, shape = truth(ir.Const(mask) >> rank_in(kernel) & 1), kernel.cluster_shape
+    axes = zip(kernel.block_ids, shape, place_of((mask & -mask).bit_length() - 1, shape), strict=True)
+    leader = {block: ir.select(follows, block - block % side + place, block) for block, side, place in axes if side > 1}
+    return [ir.substitute(index, leader) for index in indices]
 
 
 def tma_copy(

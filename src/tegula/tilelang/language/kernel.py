@@ -13,7 +13,7 @@ from typing import Any
 from tegula import ir
 from tegula.hardware.devices import WARP, WARPGROUP
 from tegula.ir.simplify import simplify
-from tegula.tilelang.frontend import kernels
+from tegula.tilelang.frontend import clusters, kernels
 from tegula.tilelang.frontend.control import ThreadBinding
 from tegula.tilelang.frontend.loops import UNNAMED
 from tegula.tilelang.frontend.mistakes import KernelError
@@ -34,9 +34,10 @@ def _counts(value: Any, what: str) -> list[int]:
 
 
 @contextmanager
-def _launch(blocks: Sequence[Any], threads: Any, prelude: str | None, cluster: int) -> Iterator[Any]:
+def _launch(blocks: Sequence[Any], threads: Any, prelude: str | None, cluster: Sequence[int]) -> Iterator[Any]:
     shape = _counts(128 if threads is None else threads, "the number of threads")
-    with kernels.launch(list(map(index_of, blocks)), shape, cluster=cluster) as kernel:
+    with kernels.launch(list(map(index_of, blocks)), shape) as kernel:
+        kernel.cluster_shape = [*cluster, 1, 1][:3]
         import_source(prelude)
         ids = [wrap(var) for var in kernel.block_ids[: len(blocks)]]
         yield ids[0] if len(ids) == 1 else ids
@@ -50,10 +51,10 @@ def Kernel(
     `prelude` is C++ for `T.call_extern`.
     """
     current()
-    size, *others = _counts(cluster_dims or 1, "the size of a cluster")
-    if prod(others) != 1:
-        raise KernelError("clusters can only run along the grid's first axis", "put the clustered axis first")
-    return _launch(blocks, 1 if is_cpu else threads, prelude, size)
+    cluster = _counts(cluster_dims or 1, "the size of a cluster")
+    if len(cluster) > 3 or min(cluster) < 1:
+        raise KernelError(f"cluster_dims must be one to three positive numbers, not {tuple(cluster)}")
+    return _launch(blocks, 1 if is_cpu else threads, prelude, cluster)
 
 
 ClusterKernel = Kernel
@@ -224,7 +225,7 @@ def _bound(start: ir.Expr, extent: ir.Expr, thread: str) -> Iterator[PrimExpr]:
             index = _thread_index(kernel, dim) if level == "threadIdx" else kernel.block_ids[dim]
             stack.enter_context(trace.when(simplify(index < extent)))
         elif level == "blockIdx":
-            kernel.grid[dim], index = extent, kernels.block_id(extent)
+            kernel.grid[dim], index = extent, clusters.block_id(extent)
             kernel.block_ids[dim] = index
         else:
             kernel.thread_shape[dim] = max(kernel.thread_shape[dim], constant(extent, "the number of threads"))
