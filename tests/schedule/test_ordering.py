@@ -211,3 +211,37 @@ def test_a_loop_that_only_polls_acquires_once(device, reads_meanwhile):
     assert data.tolist() == [42, 42, 0]
     assert ("tg_memory_fence_acquire_gpu();" in source) != reads_meanwhile
     assert ("global_acquire_gpu(" in source) == reads_meanwhile
+
+
+@pytest.mark.parametrize("trips", [1, TRIPS])
+@pytest.mark.parametrize(
+    ("row", "column", "step", "streams"),
+    [(0, TILE, TILE, True), (TILE, 0, 2 * TILE, True), (TILE, 0, TILE, True), (0, 8, TILE, False), (8, 0, TILE, False)],
+    ids=["side by side", "one below the other", "overwritten by the next trip", "same columns", "same rows"],
+)
+def test_two_stores_to_one_tensor_are_streamed_if_they_lie_apart(device, prefer, trips, row, column, step, streams):
+    @T.prim_func
+    def kernel(source: Rows, out: T.Tensor((2 * TRIPS * TILE, 2 * TILE))):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((TILE, TILE), "float16"), T.alloc_fragment((TILE, TILE), "float32")
+            for trip in T.serial(trips):
+                T.clear(total)
+                for part in T.Pipelined(TRIPS, num_stages=2):
+                    T.copy(source[part * TILE, 0], tile)
+                    T.gemm(tile, tile, total, transpose_A=True)
+                for i, j in T.Parallel(TILE, TILE):
+                    out[trip * step + i, j] = total[i, j] + trip
+                for i, j in T.Parallel(TILE, TILE):
+                    out[trip * step + row + i, column + j] = -total[i, j]
+
+    prefer(feeds=True, staging_slots=2)
+    source, out = whole(device), torch.zeros(2 * TRIPS * TILE, 2 * TILE, device=device)
+    expected = out.clone()
+    for trip in range(trips):
+        expected[trip * step :, :TILE][:TILE] = gram(source) + trip
+        expected[trip * step + row :, column:][:TILE, :TILE] = -gram(source)
+    text = run(kernel, source, out).source
+    assert torch.equal(out, expected)
+    if streams or trips > 1:
+        assert ("tg_tma_store_2d" in text) == streams
+    assert ("tg_tma_store_wait_0();" in text) == (trips > 1 and (row, step) == (TILE, TILE))

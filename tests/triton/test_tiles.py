@@ -105,6 +105,18 @@ def test_sorting_any_length(device):
     check(results, [x], [x.sort().values, x.topk(2, 0).values], device)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.uint8, torch.int64])
+def test_the_best_few_of_a_row(device, dtype):
+    def results(x):
+        return tl.topk(x, 1), tl.topk(x, 5), tl.topk(x, 8, descending=False), tl.topk(x[:, :32], 32)
+
+    x = (torch.randn(3, 43, generator=torch.Generator().manual_seed(0)) * 90).long().to(dtype)
+    if dtype.is_floating_point:
+        x[1, 40], x[1, 2], x[2, 7], x[2, 9] = -math.nan, math.inf, -math.inf, -0.0
+    expected = [x.topk(1), x.topk(5), x.topk(8, largest=False), x[:, :32].topk(32)]
+    check(results, [x], [each.values for each in expected], device)
+
+
 @pytest.mark.parametrize(
     ("m", "k", "n", "dtype"),
     [(64, 32, 48, torch.float16), (3, 5, 7, torch.float32), (1, 16, 16, torch.bfloat16), (32, 32, 32, torch.int8)],

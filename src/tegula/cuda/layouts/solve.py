@@ -17,6 +17,7 @@ from tegula import ir
 from tegula.cuda.layouts.coalescing import Wish, coalesced, wishes_of
 from tegula.cuda.layouts.ownership import TINY, Use, image, preimage, replicated, serves, serves_by_shuffle
 from tegula.cuda.layouts.sites import Site, fitted
+from tegula.cuda.matmul.shapes import in_result_order
 from tegula.layout import Digit, FragmentLayout
 from tegula.passes.context import Context
 
@@ -57,6 +58,11 @@ def _is_whole(use: Use, site: Site) -> bool:
     if site.is_join and use.free_axes == [len(site.shape) - 1]:
         return 2 * use.fragment.size >= site.size
     return not use.free_axes and use.fragment.size >= site.size
+
+
+def _is_a_partner(index: ir.Expr) -> bool:
+    """As in a sorting network or a butterfly."""
+    return isinstance(index, ir.Apply) and index.op == "xor"
 
 
 def _is_producers(site: Site) -> bool:
@@ -122,7 +128,9 @@ class _Solver:
     def visit(self, rank: int) -> None:
         if (site := self.sites[rank]) in self.chosen:
             return
-        self.chosen[site] = site.layout or self.choose(site)
+        layout = site.layout or self.choose(site)
+        only_stores = not site.layout and not any(use.writes for use in site.uses)
+        self.chosen[site] = in_result_order(layout) if only_stores else layout
         for use in site.uses:
             if self.by_cost:
                 self.queue(rank, use)
@@ -236,6 +244,8 @@ class _Solver:
                 if other.axes is None and not neighbour.is_thread_level:
                     sliced = (held for held, index in other.known.items() if index.vars.isdisjoint(other.vars))
                     serial.update(seed_axes[held] for held in sliced if held in seed_axes)
+                    paired = (held for held, index in other.known.items() if _is_a_partner(index))
+                    combined.update(seed_axes[held] for held in paired if held in seed_axes)
         return wishes, combined, serial
 
     def heirs(self, seed: Site) -> dict[Site, dict[int, int]]:

@@ -106,6 +106,15 @@ def warps_of(layout: FragmentLayout) -> tuple[int, int] | None:
     return next((warps for warps in grids if accumulator_layout(shape, warps, threads) == layout), None)
 
 
+def in_result_order(layout: FragmentLayout) -> FragmentLayout:
+    """An accumulator's layout, if the threads hold what they would of one. That is so for a slice of its columns."""
+    shape, threads = layout.shape, layout.thread_count
+    results = (
+        accumulator_layout(shape, warps, threads) for warps in (warp_grids(shape, threads) if len(shape) == 2 else [])
+    )
+    return next((each for each in results if each.threads == layout.threads), layout)
+
+
 def holds_results(layout: FragmentLayout) -> bool:
     """Whether it is that of an accumulator, transposed or not, of whose rows a thread has only a few neighbours."""
     if len(layout.shape) != 2 or warps_of(layout):

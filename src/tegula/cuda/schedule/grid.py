@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tegula import ir
 from tegula.cuda.schedule.choices import Schedule
-from tegula.cuda.schedule.order import Order, holds
+from tegula.cuda.schedule.order import Order, holds, is_pipelined
 from tegula.ir.simplify import proves, simplify
 from tegula.passes.context import Context
 
@@ -207,7 +207,10 @@ def may_persist(kernel: ir.Kernel, context: Context) -> bool:
 
 
 def needs_rounds(kernel: ir.Kernel) -> bool:
-    """Whether a tile's own data decides its work. One count for all tiles, as of routed rows, leaves shares even."""
+    """Whether a tile's own data decides its work.
+
+    One count for all tiles, as of routed rows, leaves shares even. So does a sentinel, which marks whole runs of tiles.
+    """
     stmts = list(ir.walk(kernel.body))
     varying, from_data = set(kernel.block_ids), set[ir.Var]()
 
@@ -223,7 +226,16 @@ def needs_rounds(kernel: ir.Kernel) -> bool:
         if any(value.vars & varying for value in values) or from_data.intersection(ir.bound_by(stmt)):
             varying.update(ir.bound_by(stmt))
     repeats = any(isinstance(stmt, ir.While) and holds((stmt,), ir.Matmul) for stmt in stmts)
-    return repeats or any(is_own_data(value) for values in _steering(kernel).values() for value in values)
+    steering = (value for stmt, values in _steering(kernel).items() if not _skips_a_tile(stmt) for value in values)
+    return repeats or any(map(is_own_data, steering))
+
+
+def _skips_a_tile(stmt: ir.Stmt) -> bool:
+    """Whether it tests for a sentinel, such as an expert's number of -1, around the loop."""
+    match stmt:
+        case ir.If(ir.Apply("eq" | "ne", (_, ir.Const(sentinel)))):
+            return sentinel < 0 and any(map(is_pipelined, ir.walk((stmt,))))
+    return False
 
 
 def is_uneven(kernel: ir.Kernel) -> bool:

@@ -129,14 +129,6 @@ class Order:
                 earlier |= effects
         return context.assume_apart(self.effects(stmt).reads, earlier.writes)
 
-    def may_write_late(self, stmt: ir.Stmt, context: Context) -> bool:
-        """Whether nothing else that runs after a statement can tell when its writes to global memory land."""
-        later = ir.Effects()
-        for other, effects in self._effects.items():
-            if other is not stmt and self.may_precede(stmt, other):
-                later |= effects
-        return context.assume_apart(self.effects(stmt).writes, later.touches)
-
 
 def without_copies(body: ir.Block, originals: Collection[ir.Buffer]) -> ir.Block:
     """Where a fragment only repeats one of some tiles for the rest of a block, read that tile in its place."""

@@ -10,6 +10,7 @@ from tegula.assumptions import Unsuited
 from tegula.cuda.frame import fragment
 from tegula.cuda.matmul import shapes
 from tegula.cuda.matmul.tiling import widest_swizzle
+from tegula.cuda.schedule.landing import are_apart, check_lateness, moves_on
 from tegula.cuda.schedule.order import Order
 from tegula.cuda.schedule.stores import as_store, is_streamed, result_store, storing_from, storing_to
 from tegula.cuda.schedule.tensor_maps import describe, staged_piece
@@ -17,13 +18,27 @@ from tegula.cuda.schedule.whole_tiles import whole_tile
 from tegula.hardware.devices import WARP
 from tegula.ir.simplify import simplify
 from tegula.passes.context import Context
-from tegula.passes.facts import exact_form
 from tegula.passes.tiles import region_at
 
 
 def streamed_stores(body: ir.Block, threads: int, slots: int, context: Context) -> dict[ir.Stmt, ir.Block]:
     """What takes the place of the stores of results that suit the copy engine, with `slots` pieces for each warp."""
     return dict(_Streamer(Order(body), threads // WARP, slots, context).replacements())
+
+
+@dataclass(frozen=True, eq=False)
+class _Store:
+    """A loop in a result's layout, whose values end in global memory."""
+
+    stmt: ir.Stmt
+    loop: ir.Parallel
+    """That statement, with a store in place of its atomic."""
+    mask: ir.Expr
+    store: ir.Store
+    atomic: ir.Atomic | None
+    target: ir.Region | None
+    writer: ir.Stmt
+    """The statement itself, or the copy that takes its values on from shared memory."""
 
 
 @dataclass
@@ -35,6 +50,30 @@ class _Streamer:
     stagings: dict[tuple[ir.DType, tuple[int, ...]], ir.Buffer] = field(default_factory=dict)
 
     def replacements(self) -> Iterator[tuple[ir.Stmt, ir.Block]]:
+        """The parts of a tile, such as its two halves, are a group. Once one is streamed, so must the later ones be."""
+        groups: list[list[_Store]] = []
+        for store in self.stores():
+            if group := next((each for each in groups if all(self.is_beside(store, other) for other in each)), None):
+                group.append(store)
+            else:
+                groups.append([store])
+        while groups:
+            group = groups.pop(0)
+            try:
+                streamed = [self.streamed(store, group) for store in group]
+            except Unsuited as reason:
+                first = group[0]
+                what = "these atomics do" if first.atomic else "this store does"
+                self.context.remark(reason.code, f"{what} not use TMA: {reason}", first.writer.loc, missed=True)
+                groups[:0] = [group[1:]] if group[1:] else []
+                continue
+            for store, block in zip(group, streamed, strict=True):
+                how = "added by TMA, as bulk reductions" if store.atomic else "stored by TMA"
+                self.context.remark("tma-store", how, store.writer.loc)
+                yield store.writer, ()
+                yield store.stmt, block
+
+    def stores(self) -> Iterator[_Store]:
         for stmt, block in self.order.block.items():
             loop, atomic = as_store(stmt)
             if not (found := result_store(loop)) or not isinstance(loop, ir.Parallel) or found[1].target.hints:
@@ -46,17 +85,14 @@ class _Streamer:
                 if atomic or not isinstance(following, ir.Copy) or not self.only_passes_on(loop, target, following):
                     continue
                 target, writer = following.target, following
-            try:
-                streamed = self.streamed(loop, mask, store, atomic, target, writer)
-            except Unsuited as reason:
-                what = "these atomics do" if atomic else "this store does"
-                self.context.remark(reason.code, f"{what} not use TMA: {reason}", writer.loc, missed=True)
-                continue
-            self.context.remark(
-                "tma-store", "added by TMA, as bulk reductions" if atomic else "stored by TMA", writer.loc
-            )
-            yield writer, ()
-            yield stmt, streamed
+            yield _Store(stmt, loop, mask, store, atomic, target, writer)
+
+    def is_beside(self, one: _Store, other: _Store) -> bool:
+        """Whether they always run together, and store to different elements of one tensor."""
+        if one.atomic or other.atomic or one.target is None or other.target is None:
+            return False
+        together = self.order.block[one.writer] is self.order.block[other.writer]
+        return together and are_apart(one.target, other.target, self.context)
 
     def only_passes_on(self, loop: ir.Parallel, filled: ir.Region | None, copy: ir.Copy) -> bool:
         """Whether a shared tile serves only to take a loop's values to global memory."""
@@ -64,15 +100,8 @@ class _Streamer:
         leaves = copy.source == filled and copy.target.buffer.scope is ir.Scope.GLOBAL
         return leaves and self.order.users[buffer] == [loop, copy] and buffer not in ir.effects(loop).reads
 
-    def streamed(
-        self,
-        loop: ir.Parallel,
-        mask: ir.Expr,
-        store: ir.Store,
-        atomic: ir.Atomic | None,
-        target: ir.Region | None,
-        writer: ir.Stmt,
-    ) -> ir.Block:
+    def streamed(self, own: _Store, group: list[_Store]) -> ir.Block:
+        loop, mask, store, atomic, target, writer = own.loop, own.mask, own.store, own.atomic, own.target, own.writer
         assert loop.layout
         is_whole: ir.Expr
         entries: ir.Block
@@ -80,19 +109,21 @@ class _Streamer:
         try:
             staging = self.checked_staging(loop, target)
         except Unsuited:
-            if store.target.buffer.scope is not ir.Scope.GLOBAL or (loops and not atomic):
+            if store.target.buffer.scope is not ir.Scope.GLOBAL or (loops and not atomic) or len(group) > 1:
                 raise
             entries, is_whole, target = whole_tile(store.target, mask, loop, self.context)
             staging = self.checked_staging(loop, target)
         assert target is not None
-        self.check_order(writer, atomic, target.buffer.root)
+        writers = [each.writer for each in group]
+        check_lateness(writer, atomic, writers, self.order, self.context)
         tile = fragment(f"{target.buffer.root.name}_values", target.buffer.dtype, loop.layout)
         b = ir.Builder(writer.loc)
         b.emit(storing_to(loop, replace(store, value=ir.cast(store.value, tile.dtype)), tile))
-        if loops and not atomic and not _moves_on(target, loops, self.context):
+        tiles = [each.target for each in group if each.target]
+        if loops and not atomic and own is group[0] and not moves_on(tiles, loops, self.context):
             b.call("tma_store_wait", params=(0, 0))
             b.emit(ir.Barrier())
-        others = (self.order.effects(other) for other in self.order.around if other is not writer)
+        others = (self.order.effects(other) for other in self.order.around if other not in writers)
         written = {root for effects in others for root in effects.writes}
         if not self.context.assume_apart(written, [target.buffer.root]):
             b.call("fence_proxy_async_global")  # or the engine may overtake the threads' earlier stores
@@ -113,23 +144,6 @@ class _Streamer:
         describe(*piece, self.context, store=True)
         return staging
 
-    def check_order(self, writer: ir.Stmt, atomic: ir.Atomic | None, tensor: ir.Buffer) -> None:
-        """The copy engine's writes land late, and its additions have no memory order."""
-        order = self.order
-        if signal := next((s for s in order.signals if s is not writer and order.may_precede(writer, s)), None):
-            raise Unsuited(
-                "other-blocks", f"it must have landed by line {signal.loc.line}, whose atomic has release order"
-            )
-        if atomic and atomic.order != "relaxed":
-            earlier = (
-                order.effects(s).writes for s in order.around if s is not writer and order.may_precede(s, writer)
-            )
-            publishes = any(buffer.scope is ir.Scope.GLOBAL for buffers in earlier for buffer in buffers)
-            if publishes or order.waits or atomic.reach == "sys":
-                raise Unsuited("other-blocks", "their memory order may publish other writes, unless it is relaxed")
-        if not order.may_write_late(writer, self.context):
-            raise Unsuited("may-overlap", f"the kernel may use {tensor.name} again afterwards")
-
     def staging(self, loop: ir.Parallel, target: ir.Region) -> ir.Buffer:
         warps = loop.layout and shapes.warps_of(loop.layout)
         if not loop.layout or not warps:
@@ -145,23 +159,6 @@ class _Streamer:
         alike = (other for other in self.stagings.values() if other.extents[:-1] == shape[:-1])
         origin = next((other for other in alike if other.nbytes == fresh.nbytes), None)
         return self.stagings.setdefault((dtype, shape), replace(fresh, origin=origin))
-
-
-def _moves_on(target: ir.Region, loops: list[ir.Stmt], context: Context) -> bool:
-    """Whether each trip stores past all that the trips before it stored, so that their order does not matter."""
-    (loop, *others), buffer = loops, target.buffer
-    if others or not isinstance(loop, ir.For) or not isinstance(loop.step, ir.Const):
-        return False
-    changing = {var for stmt in ir.walk((loop,)) for var in ir.bound_by(stmt)}
-    strides = [ir.cast(stride, ir.INT64) for stride in buffer.strides]
-    step: ir.Expr = ir.Const(0, ir.INT64)
-    for index, stride in zip(target.corner.args, strides, strict=True):
-        terms = exact_form(index).terms
-        if any(term is not loop.var and (term.reads_memory or term.vars & changing) for term in terms):
-            return False
-        step += stride * (terms.get(loop.var, 0) * loop.step.value)
-    span = ir.sum_of(strides[axis] * (side - 1) for axis, side in zip(target.axes, target.shape, strict=True))
-    return context.assume(ir.apply("abs", step) > span)
 
 
 def finish_stores(body: ir.Block) -> ir.Block:

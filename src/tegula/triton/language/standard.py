@@ -57,43 +57,50 @@ def _exchange(x: tensor, axis: int, distance: int, descending: bool) -> tensor:
     """
     length = x.shape[axis]
 
-    def precedes(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-        small, large = (b, a) if descending else (a, b)
-        if not a.dtype.is_float:
-            return small < large
-        return (small < large) | (ir.apply("isnan", large) & ~ir.apply("isnan", small))
-
     def element(coords: Sequence[ir.Expr]) -> ir.Expr:
         here, there = coords[axis], coords[axis] ^ distance
         if length & length - 1:
             there = ir.minimum(ir.select(there < length, there, here), length - 1)
         own, other = x.at(coords), x.at(replaced(coords, axis, there))
-        return ir.select(ir.select(here < there, precedes(other, own), precedes(own, other)), other, own)
+        first, second = (ir.minimum(own, other), ir.maximum(own, other))[:: -1 if descending else 1]
+        return ir.select(here < there, first, second)
 
     result = tile.formula(x, x.shape, element)
     return tile.read(tile.fragment_of(result), result)
 
 
+def _flipped(bits: ir.Expr) -> ir.Expr:
+    """Takes a float's bits to an integer that has the float's place in the order, and back."""
+    return bits ^ (bits >> (bits.dtype.bits - 1) & bits.dtype.limits[1])
+
+
 def _network(x: tensor, dim: int | None, descending: bool, steps: Callable[[int], list[int]]) -> tensor:
+    """It runs on integers, for which a step is one instruction. A NaN loses its sign, and so is the greatest."""
     axis = tile.static_axis(-1 if dim is None else dim, len(x.shape))
-    kind, x = x.dtype, settled(widened(x))
+    key = value = widened(x).expr
+    if value.dtype.is_float:
+        bits = ir.bitcast(value, ir.integer_type(value.dtype.bits, signed=True))
+        key = _flipped(ir.select(ir.apply("isnan", value), bits & bits.dtype.limits[1], bits))
+    keys = settled(tile.from_expr(ir.cast(key, ir.INT32) if key.dtype.bits < 32 else key, x.shape))
     for distance in steps((x.shape[axis] - 1).bit_length()):
-        x = _exchange(x, axis, distance, bool(descending))
-    return convert(x, kind)
+        keys = _exchange(keys, axis, distance, bool(descending))
+    key = ir.cast(keys.expr, key.dtype)
+    ordered = ir.bitcast(_flipped(key), value.dtype) if value.dtype.is_float else key
+    return convert(settled(tile.from_expr(ordered, x.shape)), x.dtype)
 
 
 def _halvings(bits: int) -> list[int]:
     return [1 << bit for bit in reversed(range(bits))]
 
 
+def _sorting(bits: int) -> list[int]:
+    return [distance for stage in range(bits) for distance in ((2 << stage) - 1, *_halvings(stage))]
+
+
 @method
 def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
     """Sort along an axis: the last, unless one is given. NaN counts as the greatest value."""
-
-    def steps(bits: int) -> list[int]:
-        return [distance for stage in range(bits) for distance in ((2 << stage) - 1, *_halvings(stage))]
-
-    return _network(x, dim, descending, steps)
+    return _network(x, dim, descending, _sorting)
 
 
 def bitonic_merge(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
@@ -107,7 +114,14 @@ def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> 
     axis, (count,) = tile.static_axis(-1 if dim is None else dim, len(x.shape)), tile.static_shape(k)
     if count > x.shape[axis]:
         raise ValueError(f"cannot take {count} of {x.shape[axis]} elements")
-    ordered = sort(x, axis, descending)
+    run = (count - 1).bit_length()
+
+    def steps(bits: int) -> list[int]:
+        """Sort runs of `k`, and keep the better half of two at a time. Far runs meet first: one thread holds them."""
+        merges = ((1 << bit | (1 << run) - 1, *_halvings(run)) for bit in reversed(range(run, bits)))
+        return [*_sorting(run), *(distance for merge in merges for distance in merge)]
+
+    ordered = _network(x, axis, descending, steps)
     return tile.formula(ordered, replaced(x.shape, axis, count), ordered.at)
 
 
