@@ -63,7 +63,7 @@ def _exchange(x: tensor, axis: int, distance: int, descending: bool) -> tensor:
             there = ir.minimum(ir.select(there < length, there, here), length - 1)
         own, other = x.at(coords), x.at(replaced(coords, axis, there))
         first, second = (ir.minimum(own, other), ir.maximum(own, other))[:: -1 if descending else 1]
-        return ir.select(here < there, first, second)
+        return ir.select(ir.equal(here // (1 << distance.bit_length() - 1) % 2, 0), first, second)
 
     result = tile.formula(x, x.shape, element)
     return tile.read(tile.fragment_of(result), result)
