@@ -21,6 +21,7 @@ from tegula.passes.packing import compact_repeated_loads
 from tegula.passes.products import fold_additions, fold_zero_fills
 from tegula.passes.quotients import share_quotients
 from tegula.passes.regions import recover_regions
+from tegula.passes.retyping import load_as_viewed
 from tegula.passes.sums import widen_sums
 from tegula.pipeline import TILES, Step
 
@@ -41,6 +42,7 @@ def optimize(kernel: ir.Kernel, context: Context, all_regions: bool = False) -> 
         return context.run(TILES, steps, kernel)
     steps += [
         partial(restore_nests, context=context),
+        partial(load_as_viewed, context=context),
         unify_fills,
         split_live_ranges,
         fold_zero_fills,

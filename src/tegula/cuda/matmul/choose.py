@@ -37,7 +37,7 @@ def choose_instructions(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Ker
     products = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Matmul)]
     if not products:
         _check_lent_layouts(kernel.body)
-        return spread_over_banks(kernel)
+        return spread_over_banks(kernel, context)
     chained = len({product.c.buffer for product in products}) > 1
     registers = gpu.registers_for(kernel.threads + -kernel.threads % WARPGROUP, max(kernel.min_blocks, 1))
     chooser = _Chooser(gpu, context, kernel.body, _leaders(kernel), fixed_buffers(kernel.body), chained, registers)

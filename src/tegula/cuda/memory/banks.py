@@ -8,10 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from tegula import ir
+from tegula.assumptions import Unsuited
 from tegula.cuda.layouts.vectors import VECTOR_BITS
 from tegula.cuda.matmul.tiling import fixed_buffers, widest_swizzle
+from tegula.cuda.schedule.tensor_maps import describe
 from tegula.hardware.devices import WARP
 from tegula.layout import SharedLayout
+from tegula.passes.context import Context
+from tegula.passes.groups import Group, walk_groups
 from tegula.passes.tables import can_tabulate, tabulate
 
 _BANKS, _BANK_BITS = 32, 32
@@ -19,7 +23,7 @@ _WORTHWHILE = 0.75
 """Of the passes that the plain layout takes. A swizzle costs some arithmetic."""
 
 
-def spread_over_banks(kernel: ir.Kernel) -> ir.Kernel:
+def spread_over_banks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """For a kernel with no products. One with them has all its buffers swizzled."""
     tilings = {
         b: widest_swizzle(b) for b in ir.buffers(kernel.body) if b.scope is ir.Scope.SHARED and b.dtype.bits >= 8
@@ -27,22 +31,41 @@ def spread_over_banks(kernel: ir.Kernel) -> ir.Kernel:
     if not any(tilings.values()):
         return kernel
     stmts, fixed = list(ir.walk(kernel.body)), fixed_buffers(kernel.body)
-    fixed.update(ir.effects(*(stmt for stmt in stmts if isinstance(stmt, ir.Copy) and stmt.mode == "bulk")).touches)
+    bulk = [stmt for stmt in stmts if isinstance(stmt, ir.Copy) and stmt.mode == "bulk"]
     lanes = {stmt.var for stmt in stmts if isinstance(stmt, ir.For) and stmt.vectorize}
+    grouped = walk_groups(kernel.body, Group(0, kernel.threads))
+    placed = [(access, group) for stmt, group in grouped for access in ir.accesses(stmt)]
     swizzled = {}
     for buffer, tiling in tilings.items():
-        accesses = [access for stmt in stmts for access in ir.accesses(stmt) if access.buffer is buffer]
-        if tiling is None or buffer in fixed or not all(map(_is_inside, accesses)):
+        accesses = [(access, group) for access, group in placed if access.buffer is buffer]
+        if tiling is None or buffer in fixed or not all(_is_inside(*each, kernel.thread) for each in accesses):
             continue
-        own = [access for access in accesses if kernel.thread in access.vars]
+        own = [access for access, _ in accesses if kernel.thread in access.vars]
         plain, spread = (sum(_passes(a, way, kernel.thread, lanes) for a in own) for way in (None, tiling))
-        if spread < _WORTHWHILE * plain:
-            swizzled[buffer] = replace(buffer, tiling=tiling)
+        twin = replace(buffer, tiling=tiling)
+        if spread < _WORTHWHILE * plain and all(_engine_can_swizzle(copy, buffer, twin, context) for copy in bulk):
+            swizzled[buffer] = twin
     return replace(kernel, body=ir.replace_buffers(kernel.body, swizzled)) if swizzled else kernel
 
 
-def _is_inside(access: ir.Access) -> bool:
-    return all(index.range.within(0, n - 1) for index, n in zip(access.args, access.buffer.extents, strict=True))
+def _engine_can_swizzle(copy: ir.Copy, buffer: ir.Buffer, twin: ir.Buffer, context: Context) -> bool:
+    if buffer not in (copy.source.buffer, copy.target.buffer):
+        return True
+    stores = copy.source.buffer is buffer
+    tensor, tile = (copy.target, copy.source) if stores else (copy.source, copy.target)
+    try:
+        describe(
+            tensor, replace(tile, corner=twin.at(*tile.corner.args)), context, stores, copy.multicast, trusting=True
+        )
+    except Unsuited:
+        return False
+    return True
+
+
+def _is_inside(access: ir.Access, group: Group, thread: ir.Var) -> bool:
+    own = {thread: ir.Var(thread.name, thread.dtype, ir.Range(group.first, group.stop - 1))}
+    indices = (ir.substitute(index, own) for index in access.args)
+    return all(index.range.within(0, n - 1) for index, n in zip(indices, access.buffer.extents, strict=True))
 
 
 def _passes(access: ir.Access, tiling: SharedLayout | None, thread: ir.Var, vectorized: set[ir.Var]) -> int:

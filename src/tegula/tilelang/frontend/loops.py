@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import combinations, starmap
 from math import prod
 from typing import Any
 
@@ -204,19 +205,34 @@ def vectorized_if_independent(loop: ir.Stmt) -> ir.Stmt:
     if not isinstance(loop, ir.For):
         return loop
     written = ir.effects(loop).writes
-    places: dict[ir.Buffer, set[tuple[ir.Buffer, tuple[ir.Expr, ...]]]] = {}
+    places: dict[ir.Buffer, set[ir.Access]] = {}
     for stmt in ir.walk(loop.body):
         for access in ir.accesses(stmt):
             if access.buffer.root in written:
-                places.setdefault(access.buffer.root, set()).add((access.buffer, access.args))
+                places.setdefault(access.buffer.root, set()).add(access.buffer.at(*access.args))
 
     def moves_with_the_loop(index: ir.Expr) -> bool:
         terms = linear_form(simplify(index)).terms
         moving = [term for term in terms if loop.var in term.vars]
         return len(moving) == 1 and (moving[0] is loop.var or moving[0] is ir.cast(loop.var, ir.INT64))
 
-    own = all(len(seen) == 1 and any(map(moves_with_the_loop, next(iter(seen))[1])) for seen in places.values())
+    def never_meet(one: ir.Access, other: ir.Access) -> bool:
+        """In any two trips, as the two halves of a row do not."""
+        twins = {var: ir.Var(var.name, var.dtype, var.range) for stmt in ir.walk((loop,)) for var in ir.bound_by(stmt)}
+        pairs = zip(one.args, other.args, strict=True) if one.buffer is other.buffer else ()
+        gaps = (simplify(a - ir.substitute(b, twins)) for a, b in pairs if not _reads_any(a, b, buffers=written))
+        return any(gap.range.low > 0 or gap.range.high < 0 for gap in gaps)
+
+    own = all(
+        all(any(map(moves_with_the_loop, place.args)) for place in seen)
+        and all(starmap(never_meet, combinations(seen, 2)))
+        for seen in places.values()
+    )
     return replace(loop, vectorize=True) if own else replace(loop, unroll=True if _is_short(loop) else None)
+
+
+def _reads_any(*indices: ir.Expr, buffers: frozenset[ir.Buffer]) -> bool:
+    return any(isinstance(node, ir.Load) and node.buffer.root in buffers for node in ir.nodes(*indices))
 
 
 def _is_short(loop: ir.For) -> bool:
