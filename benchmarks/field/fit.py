@@ -22,7 +22,7 @@ from tegula.codegen.cuda import symbol
 from tegula.cuda.schedule import cost
 from tegula.cuda.schedule.apply import sketch
 from tegula.cuda.schedule.grid import constant_tiles
-from tegula.cuda.schedule.order import is_pipelined
+from tegula.cuda.schedule.order import holds, is_pipelined
 from tegula.hardware.devices import SM_90
 from tegula.ir import pickling
 
@@ -66,6 +66,8 @@ def read(folder):
             tried = (rows[workload]["tegula"] or {}).get("candidates", [])
             kernel, proposal, context = pickling.loads(tar.extractfile(member).read())
             if number > len(tried) or _is_spoiled(rows[workload]["tegula"]["kernels"], symbol(kernel), number):
+                continue
+            if not holds(kernel.body, ir.Matmul):  # most of those have a model of their own
                 continue
             if time := tried[number - 1]["times"].get(symbol(kernel)):
                 plan = {"staging_slots": 0, "rearranges": False, "slots": 2 if proposal.schedule.feeds else 3}

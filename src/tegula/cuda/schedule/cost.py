@@ -24,69 +24,71 @@ from tegula.hardware.operations import Queue, product_flops
 class Constants(NamedTuple):
     """In cycles, unless they say otherwise. `benchmarks/field/fit.py` fits them to the candidates' times."""
 
-    memory_latency: float = 600
-    load_rate: float = 30
+    memory_latency: float = 500
+    load_rate: float = 25
     """Bytes in a cycle from device memory, for one multiprocessor while all are loading."""
-    cached_load_rate: float = 60
-    reuse: float = 0.0042
+    cached_load_rate: float = 42
+    reuse: float = 0.0034
     """Tensor cycles for each loaded byte, from which on most of a tile's loads are taken to be other tiles' too."""
-    store_rate: float = 14
-    launch: float = 1200
+    store_rate: float = 25
+    launch: float = 770
     """From one block's end to the start of the one that takes its place."""
-    roles_launch: float = 3500
+    roles_launch: float = 2330
     """What a producer adds to that: barriers, registers and tensor maps."""
-    gathers_launch: float = 520
+    gathers_launch: float = 430
     """And one that gathers."""
-    feed_issue: float = 220
+    feed_issue: float = 180
     """For each of a trip's loads, in the producer."""
-    wgmma_latency: float = 26
+    wgmma_latency: float = 22
     mma_latency: float = 33
     collective_latency: float = 45
-    barrier_latency: float = 40
-    handover_latency: float = 45
+    barrier_latency: float = 27
+    handover_latency: float = 81
     warps_handover: float = 12
     """What it adds where each warp reads a slot, and has to fence and release it."""
-    fence_latency: float = 96
+    fence_latency: float = 80
     """Between `cp.async` and `wgmma`, in threads that have more copies under way."""
-    lone_issue: float = 1.2
+    lone_issue: float = 1.73
     """For each instruction of a warp that has a scheduler to itself."""
-    statement_latency: float = 12
+    statement_latency: float = 18
     issue: float = 2.9
     """How many more instructions there are than `work.py` counts."""
-    copy_issue: float = 1
+    copy_issue: float = 0.67
     """How much more the threads' own copies cost than their count of instructions says."""
+    gather_issue: float = 2.25
+    """The same for a producer's."""
     softness: float = 1.6
     """The power of the norm that stands for a maximum: what could overlap never quite does."""
-    memory_softness: float = 7.2
-    ring_softness: float = 3.3
+    memory_softness: float = 9.0
+    ring_softness: float = 4.12
     streamed_store: float = 0.015
     """For each byte of results. So are the next three."""
-    tightly_streamed_store: float = 0.02
-    rearranged_store: float = 0.027
-    direct_store: float = 0.14
+    tightly_streamed_store: float = 0.025
+    rearranged_store: float = 0.022
+    direct_store: float = 0.12
     narrow_producer: float = 1.1
     """A factor for a producer beside a few `mma.sync`, where its idle warps take the room of computing ones."""
     tiny_feeds: float = 1.25
     """And a further one where a trip loads next to nothing."""
-    stalled_products: float = 1.1
+    stalled_products: float = 1.32
     """A factor on the products of warps that also make the loads, and meet at a barrier in each trip."""
     unpipelined: float = 1.1
     """A factor for a loop of products as written: blocks that start together do not overlap as well as they could."""
-    lone_slot: float = 1.2
-    """A factor for a block that is alone and has one slot: nothing else runs while that is filled."""
+    starved_rotation: float = 1.32
+    """A factor for a rotated loop that reads all slots of a ring at once, so that none is being filled."""
     second_slot: float = 0.97
     """A factor where a computed operand has two slots, so that the warps meet only once in a trip."""
     rounds: float = 1.05
     """A factor for blocks in rounds. Where the rest of the model promised less than this, they were as often slower."""
-    spill: float = 0.039
+    spill: float = 0.047
     """The share of time that each missing register adds."""
     rare_spill: float = 0.004
     """The same for one that is missing only outside the pipelined loops."""
-    tight_registers: float = 0.029
+    tight_registers: float = 0.043
     """The share that it adds to have none to spare, for the risk of spills."""
-    lost_cache: float = 0.01
+    lost_cache: float = 0.014
     """The share of time that is added if shared memory takes all of the L1 cache."""
-    lost_copy_cache: float = 0.1
+    lost_copy_cache: float = 0.069
     """The same where a loop loads by `cp.async` alone, which passes through it."""
     paired_loads: float = 0.9
     """The share of their loads that two blocks still make."""
@@ -176,7 +178,9 @@ def profile(kernel: ir.Kernel, sketch: ir.Block, schedule: Schedule, gpu: Gpu) -
         loop.work = loop.work._replace(flops=loop.work.flops * CONSTANTS.stalled_products)
     for feed in schedule.feeds:
         loading = work_of(feed.load, WARPGROUP)
-        loading = loading._replace(issue=0 if feed.by_tma or feed.when_whole else loading.issue * CONSTANTS.copy_issue)
+        loading = loading._replace(
+            issue=0 if feed.by_tma or feed.when_whole else loading.issue * CONSTANTS.gather_issue
+        )
         part = next((loop for loop in clock.loops if feed.loop and loop.stmt.var is feed.loop.var), tile)
         part.work = part.work.plus(loading)
         if isinstance(part, Loop):
@@ -326,8 +330,6 @@ def estimate(
     cycles *= c.narrow_producer if schedule.feeds and tile.is_light else 1
     cycles *= c.tiny_feeds if schedule.feeds and tile.is_tiny else 1
     cycles *= c.unpipelined if not schedule.loops and any(loop.work.flops for loop in tile.loops) else 1
-    refills = schedule.feeds and any(loop.counts[1] > 1 for loop in tile.loops)
-    cycles *= c.lone_slot if refills and schedule.slots == residents.blocks == 1 else 1
     cycles *= c.rounds if schedule.in_rounds else 1
     cycles *= c.second_slot if schedule.alternates else 1
     cycles *= 1 + c.tight_registers * min(max(1 - residents.spare_registers / _AMPLE_REGISTERS, 0), 1)
@@ -378,7 +380,9 @@ def _run(loop: Loop, trips: float, schedule: Schedule) -> float:
         first_loads = latency + loop.prefetched / c.cached_load_rate
         limits.append(first_loads / max(schedule.slots - loop.spare_slots, 1))
     ready = 0 if schedule.persistent else min(schedule.slots - bool(loop.prefetched), trips)
-    return first_loads + ready * pace + (trips - ready) * _norm(c.ring_softness, pace, *limits)
+    is_starved = loop.is_rotated and any(held > (schedule.slots - 1) * loop.chain for held in loop.held.values())
+    waiting = _norm(c.ring_softness, pace, *limits) * (c.starved_rotation if is_starved else 1)
+    return first_loads + ready * pace + (trips - ready) * waiting
 
 
 def _norm(power: float, *values: float) -> float:

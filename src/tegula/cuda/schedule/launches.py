@@ -13,7 +13,7 @@ _USUAL_LAUNCHES = ((1, 64), (4, 32), (8, 64), (24, 6), (8, 2))
 _PERSISTENT_LAUNCHES = ((1, 64), (1, 16))
 """Where the program's blocks loop over tiles themselves."""
 _RECURRENT_LAUNCHES = ((1, 64), (1, 128), (2, 64), (4, 16))
-"""Where a loop carries a product's result along and stores in each trip. Such a walk along a sequence has few tiles."""
+"""Where a loop carries a matrix along and stores in each trip. Such a walk along a sequence has few tiles."""
 _THIN_LAUNCHES, _THIN = ((1, 32), (1, 64), (2, 32), (2, 64), (8, 16)), 16
 """Where the only product has so few rows or columns. That is a step of decoding, which seldom has many tiles."""
 
@@ -30,7 +30,8 @@ def usual_launches(kernel: ir.Kernel) -> tuple[tuple[int, int], ...]:
 def _is_recurrence(loop: ir.Stmt) -> bool:
     stmts, carried = list(ir.walk((loop,))), exposed(ir.blocks(loop)[0])
     written = ir.effects(*(stmt for stmt in stmts if isinstance(stmt, ir.Store | ir.Copy))).writes
-    carries = any(isinstance(stmt, ir.Matmul) and stmt.c.buffer in carried for stmt in stmts)
+    states = (buffer for buffer in carried & ir.effects(loop).writes if buffer.scope is ir.Scope.FRAGMENT)
+    carries = any(len(state.shape) == 2 and min(state.extents) > 1 for state in states)
     return carries and any(buffer.scope is ir.Scope.GLOBAL for buffer in written)
 
 
@@ -46,3 +47,9 @@ def _loops_over_tiles(kernel: ir.Kernel) -> bool:
         return stores and likely(trip_range(loop), _MANY_TRIPS) >= _MANY_TRIPS
 
     return any(strides(loop) or stores_many(loop) for loop in outer)
+
+
+def shares_rows(loop: ir.For, kernel: ir.Kernel) -> bool:
+    """Whether each block works through a range of its own, and stores as it goes. That is done to have few blocks."""
+    stores = any(buffer.scope is ir.Scope.GLOBAL for buffer in ir.effects(loop).writes)
+    return stores and not (loop.start.vars | loop.stop.vars).isdisjoint(kernel.block_ids)
