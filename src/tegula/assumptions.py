@@ -28,7 +28,7 @@ Code = Literal[
 
     # What a schedule does.
     "tma-load", "tma-store", "multicast", "cp-async", "loaded-ahead", "rotated", "alternated", "peeled", "persistent",
-    "own-schedule", "gathered", "halved", "reordered", "loaded-late", "fewer-threads",
+    "own-schedule", "gathered", "halved", "reordered", "loaded-late", "cache-warmed", "fewer-threads",
 
     # The candidates for a schedule.
     "chosen", "lost-on-time", "lost-on-memory", "lost-on-registers", "lost-on-serializing",

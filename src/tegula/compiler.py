@@ -122,6 +122,10 @@ class Translation:
         return self.context.record("print", lambda: cuda_source(self.lowered), str, "cu")
 
     @property
+    def keeps_own_schedule(self) -> bool:
+        return any(remark.code == "own-schedule" for remark in self.context.remarks)
+
+    @property
     def flags(self) -> tuple[str, ...]:
         """For NVRTC."""
         return _nvrtc_flags(self.lowered, self.gpu, self.context.options) if self.gpu else ()

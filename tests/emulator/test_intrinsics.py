@@ -176,6 +176,8 @@ def test_clocks_fences_and_register_counts(rig):
         k.keep(name, k.call_for(dtype, name) > start + 2000)
     for reach in ("cta", "gpu", "sys"):
         k.call("memory_fence", params=(reach,))
+        k.call("memory_fence", params=(reach, "acquire"))
+    k.call("prefetch", k.input("line", np.zeros(32, np.int32)).base)
     k.call("grid_dependency_launch")
     results = k.compare()
     assert results["clock"].all() and results["global_timer"].all()

@@ -95,7 +95,6 @@ def test_occupancy_counts_whole_grains_and_the_reserved_kilobyte(gpu, threads, r
         ({"k": 4100}, "T.copy(a", "does not use TMA: the rows of a", "pad"),
         ({"k": 4097}, "T.copy(a", "does not use cp.async", "at least 4 bytes"),
         ({"tile_m": 32}, "T.gemm", "mma.sync, not wgmma", "64 rows"),
-        ({"stages": 0}, "for step", "is not pipelined", "num_stages"),
         ({"tile_m": 1024, "threads": 1024}, "for step", "could not be pipelined", "two stages"),
     ],
 )

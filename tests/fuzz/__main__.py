@@ -13,7 +13,7 @@ from pathlib import Path
 from .families import FAMILIES
 from .worker import check
 
-_LARGE = ("tiles", "irregular")
+_LARGE = ("tiles", "irregular", "walks")
 _MOST_SHOWN = 3
 """Reports of each family."""
 

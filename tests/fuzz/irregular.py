@@ -4,14 +4,12 @@ Memory that no mask lets through holds NaN, and a table's entries under a false 
 """
 
 import random
-import runpy
-from contextlib import closing
 from itertools import count
 from typing import NamedTuple
 
 import torch
 
-from .candidates import every_candidate
+from .candidates import first_mismatch
 
 ITEMS, WIDTH, POOL, TABLE = 5, 64, 1544, 256
 _serials = count()
@@ -179,15 +177,5 @@ def mismatch(seed, device, folder):
     """The report on a seed's program, or None if that is right."""
     program = generate(seed)
     (path := folder / f"irregular_{next(_serials)}.py").write_text((_tilelang if seed % 2 else _triton)(program))
-    tensors, expected = _problem(program, seed)
-    with closing(every_candidate()) as numbers:
-        for number in numbers:
-            placed = [tensor.to(device, copy=True) for tensor in tensors]
-            try:
-                runpy.run_path(str(path))["launch"](*placed)
-                wrong = f"{int((placed[-1].cpu() != expected).sum())} wrong elements"
-            except Exception as error:
-                wrong = f"{type(error).__name__}: {error}"
-            if wrong != "0 wrong elements":
-                return f"with TEGULA_SCHEDULE={number}: {wrong}\n{program}\n{path.read_text()}"
-    return None
+    report = first_mismatch(path, *_problem(program, seed), device)
+    return report and f"{program}\n{report}"

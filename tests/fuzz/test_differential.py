@@ -11,7 +11,7 @@ import pytest
 from tegula import compiler
 from tegula.runtime import watching
 
-from . import irregular
+from . import irregular, walks
 from .families import FAMILIES, cases_of, mismatches
 from .generator import generate
 from .reference import Unsuitable
@@ -37,6 +37,13 @@ def test_small_programs_agree_with_numpy(family, seed, device, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_tiles_that_memory_places_agree_with_pytorch(seed, device, tmp_path):
     if report := irregular.mismatch(seed, device, tmp_path):
+        pytest.fail(report, pytrace=False)
+
+
+@pytest.mark.targets("cuda", "emulator", "emulator:sm_80")
+@pytest.mark.parametrize("seed", range(8))
+def test_walks_along_rows_agree_with_pytorch(seed, device, tmp_path):
+    if report := walks.mismatch(seed, device, tmp_path):
         pytest.fail(report, pytrace=False)
 
 

@@ -5,7 +5,7 @@ import time
 
 from tegula.runtime import use_target
 
-from . import irregular
+from . import irregular, walks
 from .families import FAMILIES, cases_of, mismatches
 from .tiles import mismatch
 
@@ -21,8 +21,8 @@ def check(family, seed, targets, folder, deadline):
         with use_target(target):
             if cases:
                 found = mismatches(cases, device, folder)
-            elif family == "irregular":
-                found = filter(None, [irregular.mismatch(seed, device, folder)])
+            elif module := {"irregular": irregular, "walks": walks}.get(family):
+                found = filter(None, [module.mismatch(seed, device, folder)])
             else:
                 found = filter(None, [mismatch(("triton", "tilelang")[seed % 2], seed // 2, device, folder)])
         reports += [(target, report) for report in found]

@@ -149,6 +149,7 @@ def _set_max_registers(call: ir.Call, count: int, increase: int) -> _Form:
 # Wide accesses.
 
 _plain("zero")
+_plain("prefetch", "prefetch.global.L2 [$address];", "u64 address")
 
 
 def _global_access(opcode: str, qualifiers: str, size: int, dtype: ir.DType) -> tuple[str, str]:

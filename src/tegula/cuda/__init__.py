@@ -18,8 +18,10 @@ from tegula.cuda.matmul.transpose import transpose_products
 from tegula.cuda.memory.late_loads import load_late
 from tegula.cuda.prepare.given_layouts import fit_given_layouts, sink_own_conditions
 from tegula.cuda.prepare.groups import scope_threads
+from tegula.cuda.prepare.pipelines import offer_product_loops, offer_walks, take_over_waits
 from tegula.cuda.prepare.purity import mark_pure_calls
 from tegula.cuda.schedule.plan import choose_schedule
+from tegula.cuda.schedule.store_warps import delegate_stores
 from tegula.cuda.sync.barriers import place_barriers
 from tegula.cuda.sync.lockstep import keep_in_step
 from tegula.cuda.sync.proxies import fence_written_tensors
@@ -52,6 +54,8 @@ def plan(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
         sink_own_conditions,  # before scoping, which refuses the tile ops under such conditions
         partial(scope_threads, context=context),
         fit_given_layouts,
+        partial(take_over_waits, context=context),
+        partial(offer_product_loops, context=context),
         partial(transpose_products, gpu=gpu, context=context),
         partial(stage_packed_operands, gpu=gpu, context=context),
         partial(place_operands, context=context),
@@ -102,6 +106,8 @@ def _with_room_for_conversions(kernel: ir.Kernel, gpu: Gpu, context: Context) ->
             partial(infer_layouts, context=context, room=room),  # scheduling must see its conversions and registers
             partial(keep_in_step, context=context),  # after inference, which moves some fragments to shared memory
             partial(defer_reductions, context=context),  # which threads would have to meet depends on the layouts
+            partial(offer_walks, context=context),
+            partial(delegate_stores, gpu=gpu, context=context),
             partial(fence_written_tensors, context=context),  # scheduling orders the bulk copies that it makes
         ]
         laid = context.run(LAID_OUT, steps, kernel)

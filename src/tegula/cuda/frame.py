@@ -37,6 +37,8 @@ class Frame:
     """The thread's number within the group."""
     warp: ir.Expr
     """The warp's number within the group, in a form that the C compiler knows to be the same in all lanes."""
+    register_cap: int = 255
+    """What `setmaxnreg` has left each thread of the group."""
     tensor_maps: list[ir.TensorMap] = field(default_factory=list)
     twins: dict[ir.Buffer, ir.Buffer] = field(default_factory=dict)
 

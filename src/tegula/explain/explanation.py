@@ -10,7 +10,6 @@ from typing import NamedTuple
 from tegula import compiler, ir
 from tegula.assumptions import VERDICTS, Remark, Witness
 from tegula.compiler import Translation
-from tegula.cuda.schedule.feeds import schedules_itself
 from tegula.cuda.slow_ways import slow_ways
 from tegula.errors import ToolchainError
 from tegula.explain import listings, misses
@@ -156,14 +155,10 @@ def explain(launch: Launch, device: Device) -> list[Explanation]:
     assembles, options = device.target.kind == "cuda" and _has_nvrtc(), launch.options.in_environment()
     translations = compiler.translate(launch.program, device.target, options, launch.witness, consult_ptxas=assembles)
     for place, translation in enumerate(translations):
-        source, loc = listings.excerpts(listings.places(translation.written)), translation.written.loc
+        source = listings.excerpts(listings.places(translation.written))
         kernels.append(kernel := Explanation(translation, device, launch.witness, shown, source))
         found = [*misses.unpipelined_loops(translation), *misses.blocking_loads(translation)]
         found += slow_ways(translation.planned, replace(translation.context, guards={})) if translation.gpu else ()
-        if translation.gpu and schedules_itself(translation.written):
-            found.append(
-                Remark("own-schedule", "it has waits or asynchronous work of its own, so it keeps its schedule", loc)
-            )
         if assembles:
             kernel.ptx, kernel.usage = listings.assemble(translation)
             if kernel.guards.failed and any(0 < each.global_bytes < misses.WIDEST for each in kernel.instructions):

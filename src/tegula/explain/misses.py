@@ -10,7 +10,6 @@ from pathlib import Path
 from tegula import ir
 from tegula.assumptions import Code, Remark
 from tegula.compiler import Translation
-from tegula.cuda.schedule.feeds import schedules_itself
 from tegula.errors import Loc
 from tegula.explain.guards import Guards
 from tegula.explain.listings import Instruction
@@ -34,7 +33,7 @@ def _advice() -> dict[str, str]:
 
 def unpipelined_loops(translation: Translation) -> Iterator[Remark]:
     """Loops that load the operands of a product, and none of them ahead."""
-    if translation.gpu is None or schedules_itself(translation.written):
+    if translation.gpu is None or translation.keeps_own_schedule:
         return
     for loop in ir.walk(translation.planned.body):
         if not isinstance(loop, ir.For | ir.While) or any(map(_awaits_loads, ir.walk(loop.body))):

@@ -9,7 +9,6 @@ from typing import Literal
 
 from tegula import ir
 from tegula.compiler import Translation
-from tegula.cuda.schedule.feeds import schedules_itself
 from tegula.cuda.sync.hazards import mbarrier_of
 from tegula.errors import Loc
 from tegula.explain.wording import expression, names
@@ -88,7 +87,7 @@ def asynchronous_lines(translation: Translation) -> set[Loc]:
 
 def read_pipeline(translation: Translation) -> Pipeline:
     kernel, lines = translation.planned, asynchronous_lines(translation)
-    rings = {} if schedules_itself(translation.written) else _rings(kernel.body, lines)
+    rings = {} if translation.keeps_own_schedule else _rings(kernel.body, lines)
     groups = [stmt for stmt in kernel.body if isinstance(stmt, ir.Threads)]
     split = any(buffer.dtype is ir.UINT64 and buffer not in ring.buffers for buffer, ring in rings.items())
     if not split and _Reader(rings, lines).block(tuple(stmt for stmt in kernel.body if stmt not in groups)):

@@ -177,6 +177,7 @@ _ROWS = (
     _move("zero", reads=()),
     _move("load_global", hinted="load", cycles=600),
     _move("store_global", hinted="store"),
+    _control("prefetch"),
     _move("reduce_add", reads=(0, 1)),
     _move("ldmatrix", together=Among.WARP, within_chunk=True),
     _move("stmatrix", together=Among.WARP, within_chunk=True, needs="stmatrix"),

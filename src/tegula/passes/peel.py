@@ -35,7 +35,10 @@ def peel_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def peel(stmt: ir.Stmt) -> list[ir.Stmt]:
         if not isinstance(stmt, ir.For) or not stmt.stages or ir.jumps(stmt.body):
             return [stmt]
-        if any(isinstance(inner, ir.For) and inner.stages for inner in ir.walk(stmt.body)):
+        inside = list(ir.walk(stmt.body))
+        if any(isinstance(inner, ir.For) and inner.stages for inner in inside):
+            return [stmt]
+        if stmt.stages == 1 and not any(isinstance(inner, ir.Matmul) for inner in inside):  # it only waits for memory
             return [stmt]
         window = _window(stmt)
         if not window.settled or not (loops := _split(stmt, window)):

@@ -52,11 +52,16 @@ def wishes_of(loop: ir.Parallel, context: Context) -> list[Wish]:
 
 
 def coalesced(
-    shape: tuple[int, ...], threads: int, wishes: Sequence[Wish] = (), combined: Collection[int] = ()
+    shape: tuple[int, ...],
+    threads: int,
+    wishes: Sequence[Wish] = (),
+    combined: Collection[int] = (),
+    whole_vectors: bool = False,
 ) -> FragmentLayout:
     """A layout that meets the wishes as well as the shape allows. Threads that it has no work for hold copies.
 
     Few threads go along the axes that are `combined` by a reduction or a scan, since those must talk to each other.
+    With `whole_vectors`, as `cp.async` needs them, a small tile leaves threads idle rather than be cut finer.
     """
     votes: Counter[int] = Counter()
     for wish in wishes:
@@ -69,6 +74,8 @@ def coalesced(
         return FragmentLayout(shape, (copies(threads),), ())
 
     widths, share = [1] * len(order), -(-prod(shape) // threads)
+    if whole_vectors and wishes:
+        share = max(share, VECTOR_BITS // min(wish.bits for wish in wishes))
     for place, axis in enumerate(favourites):
         widths[place] = _width([wish for wish in wishes if wish.axis == axis], share)
         share //= widths[place]

@@ -32,7 +32,8 @@ def to_threads(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """Replace tile ops, thread scopes and fragments with thread-level statements and local arrays."""
     b, thread = ir.Builder(kernel.loc), kernel.thread
     warp = ir.index_var("warp", -(-kernel.threads // WARP))
-    frame = Frame(b, gpu, context, Divergence(kernel), Group(0, kernel.threads), thread, warp, [*kernel.tensor_maps])
+    frame = Frame(b, gpu, context, Divergence(kernel), Group(0, kernel.threads), thread, warp)
+    frame.tensor_maps += kernel.tensor_maps
     lowering = _Lowering(kernel, warp)
     lowering.block(frame, kernel.body, Facts.of(kernel))
     body = roll_oversized(unroll_streams(flatten_buffers(b.finish(), frame, lowering.thread_numbers)), context)
@@ -118,7 +119,9 @@ class _Lowering:
             warp = ir.index_var("warp_in_group", -(-group.count // WARP))
             b.emit(ir.Let(warp, own // WARP if group.first % WARP else self.warp - group.first // WARP, loc=scope.loc))
             body = ir.map_exprs(scope.body, lambda expr: _numbered(expr, thread, own + group.first))
-            self.block(replace(frame, group=group, thread=own, warp=warp), body, facts)
+            trades = (s for s in body if isinstance(s, ir.Call) and s.operation.needs == "register_trading")
+            cap = min((int(trade.params[0]) for trade in trades), default=frame.register_cap)
+            self.block(replace(frame, group=group, thread=own, warp=warp, register_cap=cap), body, facts)
         if group.count == left:
             b.emit(ir.If(ir.TRUE, tuple(then), loc=scope.loc))
             return

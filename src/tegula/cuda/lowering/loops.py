@@ -25,6 +25,7 @@ _CHUNK_TRIPS = 64
 _CHUNK_ACCESSES = 8
 """A thread loads for so many trips, or so many runs of them, before it uses any."""
 _MOST_UNROLLED_CHUNKS = 4
+_FEW_REGISTERS = 32
 
 
 def lower_parallel(frame: Frame, loop: ir.Parallel, facts: Facts) -> None:
@@ -122,12 +123,13 @@ def _lower(nest: Nest, body: ir.Block, facts: Facts, first_copy: ir.Expr, asynch
     else:
         has_loops = any(isinstance(stmt, ir.For | ir.While) for stmt in ir.walk(body))
         run = prod(digit.extent for digit in nest.digits if digit.stride == 1)
-        most = min(_CHUNK_TRIPS, run if has_loops else run * _CHUNK_ACCESSES)
+        one_by_one = has_loops or (nest.frame.register_cap <= _FEW_REGISTERS and not asynchronous)
+        most = min(_CHUNK_TRIPS, run if one_by_one else run * _CHUNK_ACCESSES)
         chunks, digits = nest.in_chunks(most)
-        if not has_loops and 4 * prod(digit.extent for digit in digits) <= most:
+        if not one_by_one and 4 * prod(digit.extent for digit in digits) <= most:
             # A count such as 11 or 26 has only tiny divisors below the limit, which would leave few loads in flight.
             chunks, digits = nest.in_chunks(3 * most)
-        unroll = not has_loops and prod(digit.extent for digit in chunks.digits) <= _MOST_UNROLLED_CHUNKS
+        unroll = not one_by_one and prod(digit.extent for digit in chunks.digits) <= _MOST_UNROLLED_CHUNKS
     with chunks.points(unroll) as point:
         chunk = replace(nest, origin=point, digits=digits)
         if cut:

@@ -29,7 +29,7 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def _laid_out(loop: ir.Parallel, threads: int, context: Context) -> ir.Parallel:
     """Rows of 40 elements, say, do not divide among the threads. They then go as one long row."""
     wishes = wishes_of(loop, context)
-    plain = replace(loop, layout=coalesced(loop.shape, threads, wishes))
+    plain = replace(loop, layout=coalesced(loop.shape, threads, wishes, whole_vectors=loop.asynchronous))
     assert plain.layout
     if not splits_lines(plain.layout, wishes):
         return plain
@@ -38,4 +38,10 @@ def _laid_out(loop: ir.Parallel, threads: int, context: Context) -> ir.Parallel:
     body = ir.map_exprs(substitute_everywhere(loop.body, {row: place // columns, column: place % columns}), simplify)
     shape = (*outer, rows * columns)
     along = [replace(wish, axis=len(outer)) for wish in wishes]
-    return replace(loop, vars=(*others, place), shape=shape, body=body, layout=coalesced(shape, threads, along))
+    return replace(
+        loop,
+        vars=(*others, place),
+        shape=shape,
+        body=body,
+        layout=coalesced(shape, threads, along, whole_vectors=loop.asynchronous),
+    )

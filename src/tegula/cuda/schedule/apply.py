@@ -26,7 +26,7 @@ from tegula.passes.cleanup import drop_dead
 from tegula.passes.context import Context
 from tegula.passes.peel import peel_masks
 from tegula.passes.products import fold_zero_fills
-from tegula.passes.rebind import substitute_everywhere
+from tegula.passes.rebind import substitute_everywhere, with_new_bindings
 
 _WAYS: dict[tuple[str, ...], tuple[Code, str]] = {
     ("TMA",): ("tma-load", "loaded by TMA from a producer warp"),
@@ -127,6 +127,20 @@ def _uniform(b: ir.Builder, value: ir.Expr) -> ir.Expr:
     return b.call_for(ir.INT32, "shuffle", ir.Const(-1, ir.UINT32), value, 0, WARP, params=("idx",))
 
 
+def _early_returns(body: ir.Block, thread: ir.Var) -> ir.Block:
+    """The tests by which a block finds that it has nothing to do, so that it need not set up its rings and roles."""
+    for place, stmt in enumerate(body):
+        plain = ir.own_effects(stmt).touches <= {b.root for b in ir.buffers((stmt,)) if b.scope is ir.Scope.GLOBAL}
+        if not plain or any(thread in expr.vars for expr in ir.expressions(stmt)):
+            break
+        if isinstance(stmt, ir.If) and stmt is body[-1] and not (stmt.then and stmt.otherwise):
+            leave = ir.If(~stmt.condition if stmt.then else stmt.condition, (ir.Return(loc=stmt.loc),), loc=stmt.loc)
+            return *body[:place], leave, *_early_returns(stmt.then or stmt.otherwise, thread)
+        if not isinstance(stmt, ir.Let):
+            break
+    return ()
+
+
 def _with_producer(
     kernel: ir.Kernel, consumer: ir.Block, schedule: Schedule, channels: list[Channel], gpu: Gpu, context: Context
 ) -> ir.Kernel:
@@ -154,6 +168,8 @@ def _with_producer(
     thread = ir.index_var(kernel.thread.name, block_threads(consumers, schedule, registers))
     own_thread = ir.index_var("consumer", consumers)
     b = ir.Builder(kernel.loc)
+    if not residency:
+        b.emit(*with_new_bindings(_early_returns(kernel.body, kernel.thread)))
     open_rings(b, rings, loaders, consumers)
     with b.threads(0, consumers):
         if trades:

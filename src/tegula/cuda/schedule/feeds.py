@@ -110,7 +110,7 @@ def _role_obstacle(kernel: ir.Kernel) -> Unsuited | None:
             )
         if isinstance(stmt, ir.Return):
             return Unsuited("jumps", f"of the return at line {stmt.loc.line}")
-    return Unsuited("needs-whole-block", "the kernel has clusters of its own") if kernel.cluster > 1 else None
+    return None
 
 
 def _as_feed(load: ir.Stmt, kernel: ir.Kernel, order: Order, context: Context) -> Feed:

@@ -200,7 +200,7 @@ def may_persist(kernel: ir.Kernel, context: Context) -> bool:
     """Not where blocks may wait for each other. A `while` that reads nothing which the kernel writes is no wait."""
     signals = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Atomic))
     talks = kernel.cooperative or any(stmt.result is not None or stmt.order != "relaxed" for stmt in signals)
-    if talks or Order(kernel.body).waits:
+    if talks or kernel.cluster > 1 or Order(kernel.body).waits:
         return False
     polled = ir.effects(*(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.While))).reads
     return context.assume_apart(polled, ir.effects(*kernel.body).writes) and _tile_count(kernel, context) is not None

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from tegula import ir
 from tegula.cuda.frame import fragment
 from tegula.cuda.layouts.ownership import Use, image
+from tegula.cuda.schedule.loads import as_masked_load, loading_parts, reads_global
 from tegula.cuda.schedule.order import Order, jumps_out, most_trips
 from tegula.layout import FragmentLayout
 from tegula.passes.cleanup import drop_dead
@@ -87,10 +88,6 @@ def _stalls(stmt: ir.Stmt) -> bool:
     return any(isinstance(s, waiting) for s in ir.walk(direct)) and not any(map(_stalls, nested))
 
 
-def _reads_global(value: ir.Expr) -> bool:
-    return any(isinstance(node, ir.Load) and node.buffer.scope is ir.Scope.GLOBAL for node in ir.nodes(value))
-
-
 class _Finder:
     def __init__(self, loop: ir.For) -> None:
         self.loop, self.changed = loop, ir.effects(loop).writes
@@ -103,10 +100,10 @@ class _Finder:
             elif isinstance(stmt, ir.Let) and not stmt.value.reads_memory:
                 names[stmt.var] = ir.substitute(stmt.value, names)
             elif isinstance(stmt, ir.Let):
-                yield from (self._load(stmt, part, names, condition) for part in masked_loads(stmt.value))
+                yield from (self._load(stmt, part, names, condition) for part in loading_parts(stmt.value))
             elif isinstance(stmt, ir.Parallel) and not stmt.asynchronous:
                 yield from self._in_tile(stmt, dict(names), condition)
-            elif not isinstance(stmt, ir.TileOp) and any(map(_reads_global, _all_operands(stmt))):
+            elif not isinstance(stmt, ir.TileOp) and any(map(reads_global, _all_operands(stmt))):
                 yield None
 
     def _in_tile(self, tile: ir.Parallel, names: dict[ir.Var, ir.Expr], condition: ir.Expr) -> Iterator[_Load | None]:
@@ -115,10 +112,10 @@ class _Finder:
             if isinstance(stmt, ir.Let) and not stmt.value.reads_memory:
                 names[stmt.var] = ir.substitute(stmt.value, names)
             elif isinstance(stmt, ir.Let | ir.Store):
-                parts = [part for root in ir.expressions(stmt) for part in masked_loads(root) if part not in seen]
+                parts = [part for root in ir.expressions(stmt) for part in loading_parts(root) if part not in seen]
                 seen.update(parts)
                 yield from (self._load(tile, part, names, condition) for part in dict.fromkeys(parts))
-            elif any(map(_reads_global, _all_operands(stmt))):
+            elif any(map(reads_global, _all_operands(stmt))):
                 yield None
 
     def _is_known(self, value: ir.Expr, names: dict[ir.Var, ir.Expr]) -> bool:
@@ -129,7 +126,7 @@ class _Finder:
         (alone,) = ir.expressions(named)
         own = stmt.vars if isinstance(stmt, ir.Parallel) else ()
         loads = [node for node in ir.nodes(alone) if isinstance(node, ir.Load)]
-        if not self.unknown.isdisjoint(alone.vars - set(own)) or not _is_masked_load(value):
+        if not self.unknown.isdisjoint(alone.vars - set(own)) or not as_masked_load(value):
             return None
         if any(load.buffer.root in self.changed or load.buffer.scope is ir.Scope.SHARED for load in loads):
             return None
@@ -145,29 +142,6 @@ class _Finder:
 
 def _all_operands(stmt: ir.Stmt) -> list[ir.Expr]:
     return [operand for inner in ir.walk((stmt,)) for operand in ir.expressions(inner)]
-
-
-def _is_select(node: ir.Expr) -> bool:
-    return isinstance(node, ir.Apply) and node.op == "select"
-
-
-def _is_masked_load(value: ir.Expr) -> bool:
-    return isinstance(value, ir.Load) or (isinstance(value.args[1], ir.Load) and not value.args[2].reads_memory)
-
-
-def masked_loads(root: ir.Expr) -> list[ir.Expr]:
-    """The outermost parts of an expression that load from global memory, or choose whether to."""
-    found: dict[ir.Expr, None] = {}
-
-    def take(node: ir.Expr) -> bool:
-        is_load = isinstance(node, ir.Load) and node.buffer.scope is ir.Scope.GLOBAL
-        if is_load or (_is_select(node) and any(map(_reads_global, node.args[1:]))):
-            found[node] = None
-        return node in found or not node.reads_memory
-
-    for _ in ir.nodes(root, skip=take):
-        pass
-    return list(found)
 
 
 def _with_early_loads(loop: ir.For, loads: list[_Load]) -> ir.Block:

@@ -65,7 +65,9 @@ def _awaits_others(stmt: ir.Stmt, used: set[ir.Var]) -> bool:
             return polls(stmt)
         case ir.While():
             return any(map(polls, ir.walk((stmt,))))
-    return isinstance(stmt, ir.Call) and stmt.operation.waits and stmt.operation.reach is Among.STREAM
+    if not isinstance(stmt, ir.Call) or not stmt.operation.waits:
+        return False
+    return (stmt.operation.reach or stmt.operation.together) >= Among.CLUSTER
 
 
 def _signals_others(stmt: ir.Stmt) -> bool:

@@ -15,6 +15,7 @@ from tegula.cuda.schedule.feeds import nest_returns, schedules_itself
 from tegula.cuda.schedule.lookahead import load_ahead
 from tegula.cuda.schedule.order import holds, is_pipelined
 from tegula.cuda.schedule.search import AS_WRITTEN, Proposal, search
+from tegula.cuda.schedule.warming import warm_cache
 from tegula.cuda.sync.barriers import place_barriers
 from tegula.errors import ResourceError
 from tegula.hardware.devices import Gpu
@@ -26,7 +27,11 @@ _NO_REGION = ("may-overflow", "may-wrap", "varying-geometry", "not-affine")
 
 def choose_schedule(kernel: ir.Kernel, gpu: Gpu, context: Context) -> ir.Kernel:
     """Also leaves the candidates in the context. `Options.schedule` puts one of them first."""
-    if context.options.pipeline and not schedules_itself(kernel) and any(map(is_pipelined, ir.walk(kernel.body))):
+    if schedules_itself(kernel):
+        context.remark(
+            "own-schedule", "it has waits or asynchronous work of its own, so it keeps its schedule", kernel.loc
+        )
+    elif context.options.pipeline and any(map(is_pipelined, ir.walk(kernel.body))):
         nested = replace(kernel, body=nest_returns(kernel.body, Divergence(kernel)))
         if (candidates := search(nested, gpu, context)) and (best := _best_that_fits(nested, candidates, gpu, context)):
             return best
@@ -91,7 +96,7 @@ def _planned(kernel: ir.Kernel, schedule: Schedule, gpu: Gpu, context: Context) 
     remarks, share = len(context.remarks), replace(gpu, shared_per_block=gpu.shared_for(max(schedule.blocks, 1)))
     try:
         scheduled = load_ahead(expand_copies(apply(kernel, schedule, gpu, context), context), context)
-        planned = plan_shared(expand_collectives(scheduled), share, context)
+        planned = plan_shared(expand_collectives(warm_cache(scheduled, context)), share, context)
     except ResourceError:
         del context.remarks[remarks:]
         raise

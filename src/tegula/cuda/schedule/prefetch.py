@@ -15,7 +15,7 @@ from tegula.passes.rebind import substitute_everywhere, with_new_bindings
 from tegula.passes.tiles import copy_as_parallel, count_uses, sweeps_once
 
 _LEAST_COPY_BITS = 32
-_MOST_INDICES = 16
+_MOST_INDICES = 32
 """For each thread, in a tile that is worked out again for the loads that run ahead."""
 
 
@@ -62,7 +62,7 @@ def find_prefetches(body: ir.Block, context: Context) -> list[Prefetch]:
                     for user in order.users[buffer]
                 )
             )
-            indices = _index_tile(stmt)
+            indices = index_tile(stmt)
             small = indices is not None and writers[indices] == 1
             movable = (isinstance(stmt, ir.Let) or private or small) and unknown.isdisjoint(ir.free_vars((stmt,)))
             if not (movable and reads.isdisjoint(written) and context.assume_apart(reads, written)):
@@ -87,7 +87,7 @@ def suits_cp_async(load: ir.Stmt, context: Context) -> bool:
     return any(wish.is_global and wish.width * wish.bits >= _LEAST_COPY_BITS for wish in wishes_of(elements, context))
 
 
-def _index_tile(stmt: ir.Stmt) -> ir.Buffer | None:
+def index_tile(stmt: ir.Stmt) -> ir.Buffer | None:
     """The fragment, if the statement only sets each element of one that holds a few integers for each thread."""
     match stmt:
         case ir.Parallel(body=(ir.Store(ir.Address(tile) as element),)) if tile.layout and sweeps_once(element, stmt):

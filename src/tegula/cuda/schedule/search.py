@@ -9,8 +9,9 @@ from itertools import product
 
 from tegula import ir
 from tegula.cuda.schedule.apply import sketch
+from tegula.cuda.schedule.bandwidth import estimate_streaming
 from tegula.cuda.schedule.choices import Schedule
-from tegula.cuda.schedule.cost import Estimate, Residents, cycles_with_stores, estimate, profile
+from tegula.cuda.schedule.cost import Estimate, Profile, Residents, cycles_with_stores, estimate, profile
 from tegula.cuda.schedule.exchange import alternate_operands
 from tegula.cuda.schedule.feeds import Feed, find_feeds
 from tegula.cuda.schedule.footprint import Footprint, footprint
@@ -24,6 +25,7 @@ from tegula.cuda.schedule.order import holds, most_trips
 from tegula.cuda.schedule.prefetch import Prefetch, find_prefetches
 from tegula.cuda.schedule.registers import allowance, block_threads, registers_at_launch, registers_needed
 from tegula.cuda.schedule.rings import Exchange
+from tegula.cuda.schedule.staged_loads import loads_in_shared
 from tegula.cuda.schedule.stores import rearrange_stores
 from tegula.cuda.schedule.streams import streamed_stores
 from tegula.hardware.devices import WARP, WARPGROUP, Gpu
@@ -38,6 +40,7 @@ _SPARE_REGISTERS = 16
 _FASTEST = 5
 _AMPLE_REGISTERS, _AMPLE_BYTES = 48, 16 << 10
 _BARRIER_BYTES = 128
+_SMALL_SLOT = 4 << 10
 AS_WRITTEN = (Schedule(rearranges=True), Schedule(), Schedule(overlaps=False))
 """Each takes less shared memory than the one before."""
 
@@ -56,7 +59,14 @@ def search(kernel: ir.Kernel, gpu: Gpu, context: Context) -> list[list[Proposal]
     """
     written = _Space(kernel, gpu, context, Schedule())
     plans = [(space, plan) for space in written.forms() for plan in space.with_producer()]
-    if not (plans := plans + [(written, plan) for plan in written.with_prefetching()]):
+    plans += [(written, plan) for plan in written.with_prefetching()]
+    if not plans and not holds(kernel.body, ir.Matmul):
+        written, staged = (
+            _RowSpace(kernel, gpu, context, base)
+            for base in (Schedule(), Schedule(loads_in_shared(kernel, written.scratch())))
+        )
+        plans = [(staged, plan) for plan in staged.with_prefetching()]
+    if not plans:
         return []
     candidates: dict[tuple[object, ...], list[Proposal]] = {}
     for space, plan in (*plans, (written, Schedule())):
@@ -134,7 +144,7 @@ class _Space:
 
     def with_prefetching(self) -> Iterator[Schedule]:
         if prefetches := tuple(find_prefetches(self.kernel.body, self.context)):
-            yield from self.ordered(Schedule(prefetches=prefetches, slots=3), may_rotate=False)
+            yield from self.ordered(replace(self.base, prefetches=prefetches, slots=3), may_rotate=False)
 
     def ordered(self, plan: Schedule, may_rotate: bool) -> Iterator[Schedule]:
         """The plan as it is, and with each loop's best order, its second best, and so on."""
@@ -162,7 +172,6 @@ class _Space:
         rings = {b for b in ir.buffers(body) if b.managed and b.dtype is not ir.UINT64 and b not in alternating}
         outer = sum(ring.nbytes for ring in rings if plan.feeds and ring.extents[0] == plan.outer_slots)
         slot = sum(ring.nbytes // ring.extents[0] for ring in rings) - outer
-        tiles = constant_tiles(self.kernel)
         for sharing in self.sharings(plan):
             registers = allowance(self.gpu, self.kernel, sharing, needed)
             if sharing.blocks and registers.launch < self.least_registers:
@@ -186,7 +195,10 @@ class _Space:
                     residents = Residents(blocks, size, *spare)
                     fitting.append((schedule, residents))
             for schedule, residents in _undominated(fitting):
-                yield Proposal(schedule, residents, estimate(tile, schedule, residents, tiles, self.gpu))
+                yield Proposal(schedule, residents, self.estimate(tile, schedule, residents))
+
+    def estimate(self, tile: Profile, schedule: Schedule, residents: Residents) -> Estimate:
+        return estimate(tile, schedule, residents, constant_tiles(self.kernel), self.gpu)
 
     @cached_property
     def least_registers(self) -> int:
@@ -258,3 +270,18 @@ class _Space:
         ringed = {feed.buffer for feed in feeds} | {buffer for each in prefetches for buffer in each.loads.values()}
         others = footprint(rearrange_stores(body) if rearranges else body, ringed | staging)
         return others, sum(buffer.nbytes for buffer in staging)
+
+
+class _RowSpace(_Space):
+    """For a kernel with no product, whose loops load into registers."""
+
+    def estimate(self, tile: Profile, schedule: Schedule, residents: Residents) -> Estimate:
+        return estimate_streaming(self.kernel, tile, schedule, residents.shared_bytes, self.gpu)
+
+    def spendings(self, plan: Schedule) -> Iterator[Schedule]:
+        """With two slots, a load would start only when the one before has landed."""
+        if plan.prefetches:
+            largest = max(sum(tile.nbytes for tile in each.loads.values()) for each in plan.prefetches)
+            yield replace(plan, slots=4 if largest <= _SMALL_SLOT else 3)
+        else:
+            yield from AS_WRITTEN

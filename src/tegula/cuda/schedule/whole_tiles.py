@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tegula import ir
 from tegula.assumptions import Unsuited
-from tegula.cuda.schedule.lookahead import masked_loads
+from tegula.cuda.schedule.loads import loading_parts
 from tegula.ir.simplify import proves, simplify
 from tegula.passes.arithmetic import is_shallow
 from tegula.passes.bounds import in_bounds
@@ -117,7 +117,7 @@ class _Test:
     def at_corner(self, expr: ir.Expr) -> ir.Expr:
         """For a value that is the same throughout the tile. It is loaded only if the conditions so far hold."""
         expr = simplify(ir.substitute(expr, {var: ir.Const(0, var.dtype) for var in self.tile}))
-        for load in (load for load in masked_loads(expr) if load not in self.entries):
+        for load in (load for load in loading_parts(expr) if load not in self.entries):
             self.conditions[:] = [self.b.let("whole", simplify(ir.all_of(dict.fromkeys(self.conditions))))]
             self.entries[load] = self.b.let("entry", ir.select(self.conditions[0], load, ir.Const(0, load.dtype)))
         return ir.substitute(expr, self.entries)

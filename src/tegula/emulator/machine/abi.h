@@ -93,6 +93,7 @@ int tg_model_cluster_rank();
 void tg_model_grid_sync();
 void tg_model_grid_dependency_wait();
 void tg_model_grid_dependency_launch();
+void tg_model_prefetch(unsigned long long address);
 void tg_model_memory_fence(const char* reach);
 long long tg_model_clock();
 unsigned long long tg_model_global_timer();

@@ -239,6 +239,8 @@ void tg_model_memory_fence(const char* reach) {
   poll(nullptr);
 }
 
+void tg_model_prefetch(unsigned long long) {}
+
 void tg_model_move(int bytes, tg_place to, tg_place from) { store(to, load(from, bytes), bytes); }
 
 void tg_model_load_global(int bytes, bool polls, tg_place to, tg_place from) {
