@@ -68,7 +68,18 @@ def test_every_orientation(device, target, flip_a, flip_b):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "int8"])
 def test_every_type(device, target, dtype, flip_b):
     source = check(device, dtype=dtype, total="int32" if dtype == "int8" else "float32", flip_b=flip_b)
-    assert expected_unit(target, wgmma=flip_b or dtype == "bfloat16") in source
+    assert expected_unit(target, wgmma=flip_b or dtype not in ("float32", "int8")) in source
+
+
+@pytest.mark.parametrize(("flip_a", "flip_b"), list(product([False, True], repeat=2)))
+def test_multiply_adds_in_every_orientation(device, flip_a, flip_b):
+    check(device, dtype="float64", total="float64", flip_a=flip_a, flip_b=flip_b)
+
+
+@pytest.mark.parametrize(("flip_a", "held"), [(True, False), (False, True)])
+def test_8_bit_floats_that_do_not_lie_along_k_are_widened_for_wgmma(device, target, flip_a, held):
+    source = check(device, tile=(64, 64, 64), dtype="float8_e4m3fn", flip_a=flip_a, a_in_registers=held)
+    assert expected_unit(target) in source
 
 
 @pytest.mark.parametrize(("columns", "wgmma"), [(272, False), (288, True)])
@@ -122,6 +133,7 @@ def test_ragged_and_unaligned_shapes(device, shape, stages):
         shapes.accumulator_layout((64, 96), (2, 2), 128),
         shapes.operand_layout((128, 64), ir.INT8, (4, 1), 128),
         fma.blocked_layout((32, 48), 96),
+        fma.blocked_layout((64, 64), 128, runs=(True, True)),
     ],
 )
 def test_layouts_hold_each_element_once(layout):

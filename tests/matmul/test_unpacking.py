@@ -164,3 +164,25 @@ def test_packed_integers_become_floats_in_pairs(dtype, device):
         conversions[(1,)](own, out)
     assert [torch.equal(row, wanted) for row, wanted in zip(out, expected, strict=True)] == [True] * len(expected)
     assert "tg_and_xor" in report.kernels[0].translation.source
+
+
+@triton.jit
+def widened(source, out):
+    at = tl.arange(0, 1024)
+    values = tl.load(source + at).to(out.dtype.element_ty)
+    tl.store(out + at, values)
+    tl.store(out + 1024 + at, values - 3)
+
+
+@pytest.mark.targets("emulator", "emulator:sm_80", "cuda", "cuda:sm_80")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("narrow", [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_byte_is_widened_exactly_beside_any_neighbour(narrow, dtype, device):
+    source = torch.cat([torch.randperm(256) for _ in range(4)]).byte().view(narrow).to(device)
+    out = torch.zeros(2, 1024, dtype=dtype, device=device)
+    with explain.watch("cuda:sm_90") as report:
+        widened[(1,)](source, out)
+    torch.testing.assert_close(
+        out, torch.stack([source.to(dtype), source.to(dtype) - 3]), rtol=0, atol=0, equal_nan=True
+    )
+    assert "halves" in report.kernels[0].translation.source

@@ -109,6 +109,7 @@ _plain("nanosleep", "nanosleep.u32 $nanoseconds;", "u32 nanoseconds")
 _plain("dp4a")
 _plain("byte_permute")
 _plain("and_xor")
+_plain("widen_e4m3")
 
 
 @_rule

@@ -138,6 +138,7 @@ _ROWS = (
     _alu("dp4a"),
     _alu("byte_permute"),
     _alu("and_xor"),
+    _alu("widen_e4m3"),
     _alu("to_tf32"),
     _alu("convert_pair", writes=(0,)),
     _alu("pin", cycles=0, reads=(0,), writes=(0,)),

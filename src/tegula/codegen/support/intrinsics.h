@@ -97,6 +97,18 @@ TG_FN u32 tg_and_xor(u32 a, u32 b, u32 c) {
   return result;
 }
 
+//: tg_widen_e4m3
+// The two low bytes as two float16.
+TG_FN u32 tg_widen_e4m3(u32 pair) {
+#if __CUDA_ARCH__ >= 890
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((u16)pair));
+  return halves;
+#else
+  return tg_f32_to_f16(tg_e4m3_to_f32((e4m3)pair)) | (u32)tg_f32_to_f16(tg_e4m3_to_f32((e4m3)(pair >> 8))) << 16;
+#endif
+}
+
 //: tg_byte_permute
 // A selector's top bit spreads the sign of its byte, which `__byte_perm` would mask off.
 TG_FN u32 tg_byte_permute(u32 a, u32 b, u32 selector) {

@@ -1,4 +1,4 @@
-"""Make two neighbouring 16-bit floats from packed integers at once, in the two halves of a register.
+"""Make two neighbouring 16-bit floats from packed integers or 8-bit floats at once, in the two halves of a register.
 
 A small integer needs no conversion: it goes into the fraction of a power of two, which is then taken away. One mask
 does that for both halves, and ptxas makes one instruction of the two halves' float arithmetic.
@@ -14,13 +14,14 @@ from tegula.ir.simplify import simplify
 _WHOLE_NUMBERS = {ir.FLOAT16: 1024, ir.BFLOAT16: 128}
 """The power of two from which on a type's last bit is worth one."""
 _POWER_BITS = {ir.FLOAT16: 0x6400, ir.BFLOAT16: 0x4300}
+_BYTE_FLOATS = (ir.FLOAT8_E4M3FN, ir.FLOAT8_E5M2)
 _BOTH = 0x10001
 _LARGEST_HALF = 0xFFFF
 _Pair = tuple[ir.Expr, ir.Expr]
 
 
 def unpacks(value: ir.Expr, var: ir.Var | None = None) -> bool:
-    """Whether it makes 16-bit floats of integers from memory, which differ along a variable if one is given."""
+    """Whether it makes 16-bit floats of integers or 8-bit floats from memory, which differ along a variable if one is given."""
     return any(_is_unpacking(node) and (var is None or var in node.vars) for node in ir.nodes(value))
 
 
@@ -28,9 +29,13 @@ def _is_unpacking(node: ir.Expr) -> bool:
     if not isinstance(node, ir.Apply) or node.dtype not in _WHOLE_NUMBERS or node.op not in ("cast", "bitcast"):
         return False
     (operand,) = node.args
+    if operand.dtype in _BYTE_FLOATS:
+        return isinstance(operand, ir.Load)
     if not operand.dtype.is_integer or not operand.reads_memory or operand.dtype.bits < 8:
         return False
-    return isinstance(operand, ir.Apply) if node.op == "bitcast" else _is_small(operand.range, node.dtype)
+    if node.op == "bitcast":
+        return isinstance(operand, ir.Apply)
+    return _is_small(operand.range, node.dtype) or operand.dtype.bits == 8
 
 
 def _is_small(known: ir.Range, dtype: ir.DType) -> bool:
@@ -87,6 +92,12 @@ def _word(value: ir.Expr | int) -> ir.Expr:
     return ir.cast(value, ir.UINT32)
 
 
+def _joined(low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    """Two bytes side by side. If one load brought them, the C compiler sees that they already are."""
+    first, second = (ir.cast(ir.bitcast(byte, ir.UINT8), ir.UINT16) for byte in (low, high))
+    return _word(first | second << 8)
+
+
 class _Halves:
     """Takes the values of two trips, which have much the same form."""
 
@@ -107,13 +118,15 @@ class _Halves:
         if (low.op, low.dtype) != (high.op, high.dtype) or low.op == "select":  # an arm may read only if it is chosen
             return low, high
         if _is_unpacking(low) and _is_unpacking(high):
+            if low.args[0].dtype.is_float:
+                return self._widened(low.args[0], high.args[0], low.dtype)
             if low.op == "bitcast":
                 return self._apart(self.word(low.args[0], high.args[0]), low.dtype)
             return self._numbers(low.args[0], high.args[0], 0, low.dtype) or (low, high)
         match low, high:
             case ir.Apply("add" | "sub" as op, (a, ir.Const(n))), ir.Apply(_, (c, ir.Const(m))) if n == m:
                 casts = all(isinstance(x, ir.Apply) and x.op == "cast" and _is_unpacking(x) for x in (a, c))
-                if casts and float(n).is_integer():
+                if casts and a.args[0].dtype.is_integer and float(n).is_integer():
                     shifted = self._numbers(a.args[0], c.args[0], int(n if op == "add" else -n), low.dtype)
                     if shifted:
                         return shifted
@@ -125,7 +138,8 @@ class _Halves:
         least, most = min(low.range.low, high.range.low), max(low.range.high, high.range.high)
         whole = _WHOLE_NUMBERS[dtype]
         if not all(_is_small(ir.Range(least + n, most + n), dtype) for n in (0, addend)):
-            return None
+            are_bytes = low.dtype is high.dtype and low.dtype.bits == 8
+            return self._bytes(low, high, dtype) if are_bytes and not addend else None
         match low, high:
             case ir.Apply("sub", (a, b)), ir.Apply("sub", (c, d)) if not addend and b.reads_memory:
                 exact = all(x.range.within(0, min(whole - 1, x.dtype.limits[1])) for x in (a, b, c, d))
@@ -142,6 +156,25 @@ class _Halves:
             word = self.word(low, high)
         first, second = self._biased(word, dtype)
         return first - (whole - least - addend), second - (whole - least - addend)
+
+    def _widened(self, low: ir.Expr, high: ir.Expr, dtype: ir.DType) -> _Pair:
+        """Two 8-bit floats, of which `float8_e5m2` is the upper byte of a float16."""
+        both = _joined(low, high)
+        if low.dtype is ir.FLOAT8_E5M2:
+            halves = self._apart(self._permuted(both, _word(0), 0x1404), ir.FLOAT16)
+        else:
+            halves = self._apart(self.b.call_for(ir.UINT32, "widen_e4m3", both), ir.FLOAT16)
+        if dtype is ir.FLOAT16:
+            return halves
+        rounded = self.b.allocate("halves", dtype, (2,))
+        self.b.call("convert_pair", rounded.at(0), *(ir.cast(half, ir.FLOAT32) for half in halves))
+        return rounded[0], rounded[1]
+
+    def _bytes(self, low: ir.Expr, high: ir.Expr, dtype: ir.DType) -> _Pair:
+        """Only seven bits fit a bfloat16's fraction. The eighth lands in its exponent, and turns 128 into 256."""
+        word = self._bits(low, high, 8)
+        (a, c), (b, d) = (self._biased(word & _word(mask * _BOTH), dtype) for mask in (0x7F, 0x80))
+        return (a - b, c - d) if low.dtype.is_signed else (a + (b - 256), c + (d - 256))
 
     def _from_one_byte(self, low: ir.Expr, high: ir.Expr, addend: int, dtype: ir.DType) -> _Pair | None:
         """Two fields of a word's byte stay where they are, in two copies of it. The upper takes a smaller power."""
@@ -211,6 +244,8 @@ class _Halves:
     def _bits(self, low: ir.Expr, high: ir.Expr, width: int) -> ir.Expr:
         """The low `width` bits of two integers, in the two halves."""
         first, second, mask = _field(low, width), _field(high, width), ((1 << width) - 1) * _BOTH
+        if width == 8 and low is not high and all(isinstance(x, ir.Load) and x.dtype.bits == 8 for x in (low, high)):
+            return self._permuted(_joined(low, high), _word(0), 0x4140)
         gap = simplify(second.start - first.start)
         if first.source is second.source and isinstance(gap, ir.Const):
             apart = int(gap.value)

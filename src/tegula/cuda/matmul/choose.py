@@ -109,6 +109,10 @@ class _Chooser:
                 found.update(buffer for buffer in effects.writes if buffer.scope is ir.Scope.FRAGMENT)
         return found
 
+    @cached_property
+    def runs(self) -> dict[ir.Stmt, int]:
+        return frequencies(self.body)
+
     def block(self, block: ir.Block, group: Group) -> ir.Block:
         return transform_groups(block, group, self.statement)
 
@@ -128,7 +132,7 @@ class _Chooser:
         c, operand, threads = product.c.buffer, product.a.buffer.dtype, group.count
         if not _accumulates_in(c.dtype, operand):
             return self.block(tuple(through_accumulator(product, _natural_sum(operand))), group)
-        if operand.kind == "float" and operand.bits == 8 and not self.gpu.fp8_mma:
+        if operand.kind == "float" and operand.bits == 8 and self.widens(product, group):
             return self.block(_widened(product), group)
         if obstacle := _tensor_core_obstacle(product, group):
             by_choice = operand is ir.FLOAT32 and not product.tf32
@@ -136,7 +140,8 @@ class _Chooser:
                 obstacle.code, f"this product does not use the tensor cores: {obstacle}", product.loc, not by_choice
             )
             along = fma.contiguous_axis(c, self.body, self.context)
-            layout = self.layouts.setdefault(c, c.layout or fma.blocked_layout(c.extents, threads, along))
+            runs = fma.operand_runs(product) if self.runs.get(product, 1) > 1 else None  # else the store counts more
+            layout = self.layouts.setdefault(c, c.layout or fma.blocked_layout(c.extents, threads, along, runs))
             *copies, product = _in_shared(product)
             return *copies, *fma.as_loops(product, layout if runs_along_rows(product.c) else layout.transposed())
 
@@ -151,6 +156,20 @@ class _Chooser:
         product = self.instruction(product, grids, group)
         self.layouts[c] = self.result_layout(product, product.warps, threads)
         return self.with_operand_layout(product, threads)
+
+    def widens(self, product: ir.Matmul, group: Group) -> bool:
+        """Whether 8-bit floats go as float16, which `wgmma` can transpose. Beside it, `mma.sync` converts them too."""
+        if not self.gpu.fp8_mma:
+            return True
+        suits = self.gpu.wgmma and self.context.options.wgmma and _wgmma_grids(product, group)
+        if not suits or _lies_along_k(product) or _tensor_core_obstacle(product, group) or product.asynchronous:
+            return False
+        tiles = {buffer for stmt in (*self.body, *_widened(product)) for buffer in ir.buffers((stmt,))}
+        if sum(tile.nbytes for tile in tiles if tile.scope is ir.Scope.SHARED) > self.gpu.shared_per_block:
+            return False
+        text = "the operands are widened to float16: 8-bit ones must be contiguous along K, so store B as (N, K)"
+        self.context.remark("wgmma-operands", text, product.loc, missed=True)
+        return True
 
     def result_layout(self, product: ir.Matmul, warps: Warps, threads: int) -> FragmentLayout:
         layout = shapes.accumulator_layout(product.c.shape, warps, threads)
@@ -171,8 +190,7 @@ class _Chooser:
 
     def instruction(self, product: ir.Matmul, grids: list[Warps], group: Group) -> ir.Matmul:
         if self.gpu.wgmma and self.context.options.wgmma and product.tf32 != 3:  # that splits operands in registers
-            whole_groups = group.first % WARPGROUP == 0 and group.count % WARPGROUP == 0
-            fitting = [w for w in grids if whole_groups and w[0] % 4 == 0 and w[0] * w[1] * WARP == group.count]
+            fitting = [warps for warps in _wgmma_grids(product, group) if warps in grids]
             obstacle = Unsuited("wgmma-rows", "each warpgroup of 128 threads needs a multiple of 64 rows")
             for warps in sorted(fitting, reverse=True):
                 units = _panel_units(product, warps)
@@ -200,7 +218,7 @@ class _Chooser:
 
     def wgmma_obstacle(self, product: ir.Matmul, warps: Warps, units: list[tuple[ir.Buffer, int]]) -> Unsuited | None:
         operands = [side for side in (product.a, product.b.transposed()) if side.buffer.scope is ir.Scope.SHARED]
-        if product.a.buffer.dtype.bits != 16 and not all(map(runs_along_rows, operands)):
+        if product.a.buffer.dtype.bits != 16 and not _lies_along_k(product):
             return Unsuited(
                 "wgmma-operands", "operands that are not 16 bits wide must be contiguous along K, so store B as (N, K)"
             )
@@ -266,6 +284,17 @@ def _tensor_core_obstacle(product: ir.Matmul, group: Group) -> Unsuited | None:
     return None
 
 
+def _wgmma_grids(product: ir.Matmul, group: Group) -> list[Warps]:
+    whole_groups = group.first % WARPGROUP == 0 and group.count % WARPGROUP == 0
+    grids = shapes.warp_grids(product.c.shape, group.count) if whole_groups else []
+    return [(down, across) for down, across in grids if down % 4 == 0 and down * across * WARP == group.count]
+
+
+def _lies_along_k(product: ir.Matmul) -> bool:
+    sides = product.a, product.b.transposed()
+    return all(runs_along_rows(side) for side in sides if side.buffer.scope is ir.Scope.SHARED)
+
+
 def _panel_units(product: ir.Matmul, warps: Warps) -> list[tuple[ir.Buffer, int]]:
     """Each warpgroup's part of an operand must start on a panel of its swizzle, or lie within one along K."""
     pieces = 64, shapes.piece_width(product.c.shape[1] // warps[1])
@@ -293,8 +322,11 @@ def _in_shared(product: ir.Matmul) -> tuple[*tuple[ir.Stmt, ...], ir.Matmul]:
 
 def _widened(product: ir.Matmul) -> ir.Block:
     """A product of 8-bit floats as one of float16, which holds each of them exactly."""
-    a, b = (
-        ir.allocate(f"{side.buffer.name}_wide", ir.FLOAT16, side.shape, ir.Scope.SHARED, product.loc).region
-        for side in (product.a, product.b)
-    )
+
+    def wide(side: ir.Region) -> ir.Region:
+        way = 1 if runs_along_rows(side) else -1
+        twin = ir.allocate(f"{side.buffer.name}_wide", ir.FLOAT16, side.shape[::way], side.buffer.scope, product.loc)
+        return twin.region if way == 1 else twin.region.transposed()
+
+    a, b = wide(product.a), wide(product.b)
     return ir.Copy(product.a, a, loc=product.loc), ir.Copy(product.b, b, loc=product.loc), replace(product, a=a, b=b)

@@ -7,6 +7,7 @@ from math import gcd
 from tegula import ir
 from tegula.cuda.frame import fragment
 from tegula.cuda.layouts.coalescing import wishes_of
+from tegula.cuda.matmul.tiling import runs_along_rows
 from tegula.layout import Digit, FragmentLayout
 from tegula.passes.context import Context
 from tegula.passes.tiles import copy_as_parallel
@@ -15,6 +16,8 @@ _STEPS = 4
 _LONGEST_RUN = 4
 _MOST_RESULTS = 128
 """For each thread. Beside more, there are no registers to spare for operands."""
+_MOST_UNROLLED = 2048
+"""Multiply-adds. In a loop, each step works out its swizzled addresses anew."""
 
 
 def contiguous_axis(result: ir.Buffer, body: ir.Block, context: Context) -> int:
@@ -26,12 +29,25 @@ def contiguous_axis(result: ir.Buffer, body: ir.Block, context: Context) -> int:
     return 0 if axes == {0} else 1
 
 
-def blocked_layout(shape: tuple[int, ...], threads: int, along: int = 1) -> FragmentLayout:
+def operand_runs(product: ir.Matmul) -> tuple[bool, bool]:
+    """For each axis of the result, whether an operand is contiguous along it.
+
+    Neighbours along such an axis take one wide load. Along the others they would fall into the same banks.
+    """
+    rows = product.a.buffer.scope is ir.Scope.SHARED and not runs_along_rows(product.a)
+    columns = runs_along_rows(product.b)
+    return (rows, columns) if runs_along_rows(product.c) else (columns, rows)
+
+
+def blocked_layout(
+    shape: tuple[int, ...], threads: int, along: int = 1, runs: tuple[bool, bool] | None = None
+) -> FragmentLayout:
     """Give each thread a block of the result that is as small and square as can be, so that it reuses its loads.
 
-    A thread's elements are neighbours `along` one axis, for wide stores.
+    A thread's elements are neighbours `along` one axis, for wide stores, or else along each axis that `runs` names.
     """
     rows, columns = shape[1 - along], shape[along]
+    in_runs = runs or (along == 0, along == 1)
 
     def block(across: int) -> tuple[int, int]:
         return -(-rows // (threads // across)), -(-columns // across)
@@ -42,11 +58,12 @@ def blocked_layout(shape: tuple[int, ...], threads: int, along: int = 1) -> Frag
 
     across = min((count for count in range(1, threads + 1) if threads % count == 0), key=cost)
     height, width = block(across)
-    run = gcd(width, _LONGEST_RUN)
     down, other = threads // across, 1 - along
-    lanes = Digit(across, along, run), Digit(down, other, 1)
-    registers = Digit(run, along, 1), Digit(width // run, along, run * across), Digit(height, other, down)
-    return FragmentLayout(shape, lanes, registers)
+    run, rise = (gcd(size, _LONGEST_RUN) if in_runs[axis] else 1 for size, axis in ((width, along), (height, other)))
+    lanes = Digit(across, along, run), Digit(down, other, rise)
+    registers = Digit(run, along, 1), Digit(width // run, along, run * across)
+    others = Digit(rise, other, 1), Digit(height // rise, other, rise * down)
+    return FragmentLayout(shape, lanes, (*registers, *others))
 
 
 def as_loops(product: ir.Matmul, layout: FragmentLayout) -> ir.Block:
@@ -65,7 +82,8 @@ def as_loops(product: ir.Matmul, layout: FragmentLayout) -> ir.Block:
 
     with b.when(~product.accumulate):
         b.fill(c, 0)
-    with b.for_("k", depth, step=steps) as first:
+    is_short = layout.register_count * depth <= _MOST_UNROLLED
+    with b.for_("k", depth, step=steps, unroll=is_short or None) as first:
         left, right = part(product.a, 0, first), part(product.b.transposed(), 1, first)
         with b.parallel(c.shape) as (i, j):
             b.store(c.at(i, j), sum((left[i, k] * right[j, k] for k in range(steps)), c.at(i, j).load))

@@ -110,6 +110,7 @@ unsigned tg_model_active_mask();
 bool tg_model_elect();
 int tg_model_dp4a(int a, int b, int c);
 unsigned tg_model_byte_permute(unsigned a, unsigned b, unsigned selector);
+unsigned tg_model_widen_e4m3(unsigned pair);
 unsigned tg_model_and_xor(unsigned a, unsigned b, unsigned c);
 
 void tg_model_move(int bytes, tg_place to, tg_place from);

@@ -76,6 +76,15 @@ int tg_model_dp4a(int a, int b, int c) {
   return sum;
 }
 
+unsigned tg_model_widen_e4m3(unsigned pair) {
+  const Type &narrow = type_named("e4m3"), &wide = type_named("f16");
+  u32 halves;
+  for (int side = 0; side < 2; ++side) {
+    wide.encode(reinterpret_cast<u8*>(&halves) + 2 * side, narrow.decode(reinterpret_cast<u8*>(&pair) + side));
+  }
+  return halves;
+}
+
 unsigned tg_model_and_xor(unsigned a, unsigned b, unsigned c) { return (a & b) ^ c; }
 
 unsigned tg_model_byte_permute(unsigned a, unsigned b, unsigned selector) {
