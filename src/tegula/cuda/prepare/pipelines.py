@@ -8,14 +8,11 @@ from tegula import ir
 from tegula.cuda.schedule.feeds import schedules_itself
 from tegula.cuda.schedule.launches import shares_rows
 from tegula.cuda.schedule.order import Order, holds, is_pipelined, jumps_out, most_trips
-from tegula.cuda.schedule.work import trip_range, work_of
 from tegula.ir.simplify import simplify
 from tegula.passes.context import Context
 from tegula.passes.tiles import steps
 
 _LEAST_TRIPS, _LONG = 3, 32
-_AMPLE_TRIPS, _AMPLE_BYTES = 8, 16
-"""With so many for certain, and so many for each thread in a trip, any loop gains from a ring."""
 
 
 def offer_product_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -62,11 +59,7 @@ def _innermost(loops: list[ir.For]) -> list[ir.For]:
 
 def _is_a_long_walk(loop: ir.For, kernel: ir.Kernel) -> bool:
     """The C compiler overlaps the trips of other loops. Those often have one trip, which a ring slows by a third."""
-    fewest, most = trip_range(loop)
-    loaded = sum(work_of(stmt, kernel.threads).loaded for stmt in loop.body)
-    if fewest == most >= _AMPLE_TRIPS and loaded >= _AMPLE_BYTES * kernel.threads:
-        return True
-    is_long = most >= _LONG and not _ends_soon(loop.stop, loop.start)
+    is_long = most_trips(loop) >= _LONG and not _ends_soon(loop.stop, loop.start)
     return is_long and (holds(loop.body, (ir.Reduce, ir.Scan, ir.Barrier)) or shares_rows(loop, kernel))
 
 
