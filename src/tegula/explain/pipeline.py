@@ -97,10 +97,9 @@ def read_pipeline(translation: Translation) -> Pipeline:
         inner = list(ir.walk(group.body))
         loads = split and group is groups[-1]
         name = "producer" if loads else "consumers" if split else "group" if groups else "all"
-        trades = (int(s.params[0]) for s in inner if isinstance(s, ir.Call) and s.operation.needs == "register_trading")
-        roles.append(
-            Role(name, group.first, group.count, next(trades, None), _Reader(rings, lines, loads).block(group.body))
-        )
+        trades = {int(s.params[0]) for s in inner if isinstance(s, ir.Call) and s.operation.needs == "register_trading"}
+        registers = trades.pop() if len(trades) == 1 else None  # else its branches differ
+        roles.append(Role(name, group.first, group.count, registers, _Reader(rings, lines, loads).block(group.body)))
     return Pipeline(tuple(roles), tuple(dict.fromkeys(rings.values())))
 
 

@@ -21,7 +21,7 @@ _Pair = tuple[ir.Expr, ir.Expr]
 
 
 def unpacks(value: ir.Expr, var: ir.Var | None = None) -> bool:
-    """Whether it makes 16-bit floats of integers or 8-bit floats from memory, which differ along a variable if one is given."""
+    """Whether it widens packed numbers from memory to 16-bit floats, which differ along `var` if that is given."""
     return any(_is_unpacking(node) and (var is None or var in node.vars) for node in ir.nodes(value))
 
 
