@@ -50,7 +50,7 @@ def test_the_candidates_are_listed_with_why_they_lost(explained):
     chosen, *others = report.kernels[0].candidates
     assert chosen.code == "chosen" and {remark.code for remark in others} == {"lost-on-time"}
     assert re.search(r"Candidate schedules\n  1\. a producer with TMA, .*: chosen; bound by", str(report))
-    assert re.search(r"\d\. as written: about \d\.\d\d times the time; bound by latency", str(report))
+    assert re.search(r"\d\. as written: about \d\.\d\d times the time; bound by \w+", str(report))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tegula import compiler
+from tegula import compiler, explain
 
 pytestmark = pytest.mark.targets("cuda", "emulator")
 FOLDER = Path(__file__).parents[2] / "benchmarks" / "gpu"
@@ -122,7 +122,10 @@ def test_a_tile_of_atomics_goes_as_bulk_reductions(serving, compiled, device):
     scores = q @ k.mT * 128**-0.5
     out = scores.softmax(-1) @ v
     saved = scores.logsumexp(-1).detach() * 1.4426950408889634, (out * d_out).sum(-1).detach()
-    got = serving.one_pass_backward(*(x.detach().bfloat16() for x in (q, k, v, d_out)), *saved, (128, 64, 2, 8))()
+    with explain.watch("cuda:sm_90") as report:  # ptxas has no say in the emulator's schedule
+        got = serving.one_pass_backward(*(x.detach().bfloat16() for x in (q, k, v, d_out)), *saved, (128, 64, 2, 8))()
     assert_close(got, torch.stack(torch.autograd.grad(out, (q, k, v), d_out)))
-    assert_asynchronous(*compiled, {"tma-load"})
+    (kernel,) = report.kernels
+    assert {"tma-load", "wgmma"} <= {remark.code for remark in kernel.translation.context.remarks}
+    assert (kernel.usage.spill_bytes, kernel.usage.serialized_wgmma) == (0, "")
     assert "cp.reduce.async.bulk.tensor" in compiled[0].ptx
