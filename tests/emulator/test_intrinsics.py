@@ -426,16 +426,6 @@ def test_mma(rig, depth, kinds):
     same(k.compare()["d"].astype("d"), fragments_of_c(dropped.astype("d") @ b.astype("d") + c))
 
 
-def test_mma_of_float64(rig):
-    k, random = rig(), np.random.default_rng(0)
-    a, b, c = (random.integers(-(2**20), 2**20, shape).astype("d") for shape in ((16, 4), (4, 8), (16, 8)))
-    sums = k.registers("c", fragments_of_c(c))
-    left, right = a.reshape(2, 32).T.copy(), b.T.reshape(32, 1)
-    k.call("mma_f64", sums.at(0), k.registers("a", left).at(0), k.registers("b", right).at(0))
-    k.dump("d", sums, c.dtype)
-    same(k.compare()["d"], fragments_of_c(a @ b + c))
-
-
 def test_two_8_bit_floats_become_float16(rig):
     k, pairs = rig(), words(32) & 0xFFFFFEFE  # no NaN
     k.keep("wide", k.call_for(ir.UINT32, "widen_e4m3", k.input("pairs", pairs)[k.tid]))

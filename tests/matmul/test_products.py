@@ -76,13 +76,6 @@ def test_multiply_adds_in_every_orientation(device, flip_a, flip_b):
     check(device, dtype="int16", total="int32", flip_a=flip_a, flip_b=flip_b)
 
 
-@pytest.mark.parametrize(
-    "how", [{}, {"flip_a": True, "flip_b": True}, {"a_in_registers": True}, {"tile": (16, 24, 4), "threads": 32}]
-)
-def test_float64_uses_the_tensor_cores(device, target, how):
-    assert expected_unit(target, wgmma=False) in check(device, dtype="float64", total="float64", **how)
-
-
 @pytest.mark.parametrize(("flip_a", "held"), [(True, False), (False, True)])
 def test_8_bit_floats_that_do_not_lie_along_k_are_widened_for_wgmma(device, target, flip_a, held):
     source = check(device, tile=(64, 64, 64), dtype="float8_e4m3fn", flip_a=flip_a, a_in_registers=held)
@@ -96,7 +89,7 @@ def test_an_integer_tile_wider_than_one_instruction(device, target, columns, wgm
     assert expected_unit(target, wgmma) in source
 
 
-@pytest.mark.parametrize(("dtype", "total"), [("float16", "float16"), ("float16", "float64")])
+@pytest.mark.parametrize(("dtype", "total"), [("float16", "float16"), ("float64", "float64"), ("float16", "float64")])
 def test_other_accumulators(device, dtype, total):
     check(device, dtype=dtype, total=total)
 

@@ -265,8 +265,6 @@ def _mma(call: ir.Call, shape: str, c: str, a: str, b: str, saturates: int = 0) 
     return _Form(f"{shape}_{kinds.replace('.', '_')}", instruction, signature, False, (words, c, a, b, saturates))
 
 
-_plain("mma_f64")
-
 # Barriers in shared memory, and the copy engine.
 
 _plain("mbarrier_init", "mbarrier.init.shared.b64 [$barrier], $count;", "shared barrier, u32 count")

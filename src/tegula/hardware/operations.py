@@ -204,7 +204,6 @@ _ROWS = (
     _control("tma_store_wait", needs="tma", awaits=Queue.STORES),
     # The tensor cores. A descriptor stands for the reads of the products that it is passed to.
     Operation("mma", Unit.TENSOR, 32, Among.WARP, reads=(0, 1, 2), writes=(0,)),
-    Operation("mma_f64", Unit.TENSOR, 32, Among.WARP, reads=(0, 1, 2), writes=(0,)),
     _product("wgmma_ss", reads=(0,)),
     _product("wgmma_rs", reads=(0, 1)),
     _alu("wgmma_descriptor", needs="wgmma", proxy="async", reads=(0,)),

@@ -170,20 +170,6 @@ TG_FN void tg_convert_pair_${T}(void* to, float low, float high) {
 #endif
 }
 
-//: tg_mma_f64
-TG_FN void tg_mma_f64(double* c, const double* a, const double* b) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
-#else
-  #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(c[2 * half]), "+d"(c[2 * half + 1]) : "d"(a[half]), "d"(b[0]));
-  }
-#endif
-}
-
 //: tg_reduce_add_f32_x2
 TG_FN void tg_reduce_add_f32_x2(float* to, const float* from) {
 #if __CUDA_ARCH__ >= 900

@@ -189,8 +189,7 @@ class _Chooser:
         return 1 if along_k else gcd(_LONGEST_RUN, 2 * rows // (shapes.ROWS * warps[0]))
 
     def instruction(self, product: ir.Matmul, grids: list[Warps], group: Group) -> ir.Matmul:
-        suits = product.tf32 != 3 and product.a.buffer.dtype is not ir.FLOAT64  # three passes split them in registers
-        if self.gpu.wgmma and self.context.options.wgmma and suits:
+        if self.gpu.wgmma and self.context.options.wgmma and product.tf32 != 3:  # that splits operands in registers
             fitting = [warps for warps in _wgmma_grids(product, group) if warps in grids]
             obstacle = Unsuited("wgmma-rows", "each warpgroup of 128 threads needs a multiple of 64 rows")
             for warps in sorted(fitting, reverse=True):
@@ -273,8 +272,7 @@ def _accumulates_in(total: ir.DType, operand: ir.DType) -> bool:
 
 def _tensor_core_obstacle(product: ir.Matmul, group: Group) -> Unsuited | None:
     operand, total = product.a.buffer.dtype, product.c.buffer.dtype
-    mixes = (operand is ir.FLOAT64) != (total is ir.FLOAT64)
-    if operand not in shapes.OPERAND_NAMES or total not in shapes.ACCUMULATOR_NAMES or mixes:
+    if operand not in shapes.OPERAND_NAMES or total not in shapes.ACCUMULATOR_NAMES:
         return Unsuited("operand-type", f"they take no {operand} operands with a {total} result")
     if operand is ir.FLOAT32 and not product.tf32:
         return Unsuited("no-tf32", "they would round the operands to tf32")

@@ -74,10 +74,6 @@ def _load_matrices(
             else buffer.at(*indices)
         )
 
-    if buffer.dtype is ir.FLOAT64:  # a lane's element takes the room of its words in two matrices
-        with b.unrolled("half", count // 2) as half:
-            b.store(to.buffer.at(to.args[0] + half), place(ir.ZERO, half * 8 + lane // 4, lane % 4).load)
-        return
     if pairs:
         with b.unrolled("matrix", count) as matrix:
             value = place(matrix // 2 * 2, lane // 4, lane % 4 * 2 + matrix % 2).load

@@ -22,13 +22,12 @@ OPERAND_NAMES = {
     ir.FLOAT16: "f16",
     ir.BFLOAT16: "bf16",
     ir.FLOAT32: "tf32",
-    ir.FLOAT64: "f64",
     ir.FLOAT8_E4M3FN: "e4m3",
     ir.FLOAT8_E5M2: "e5m2",
     ir.INT8: "s8",
     ir.UINT8: "u8",
 }
-ACCUMULATOR_NAMES = {ir.FLOAT32: "f32", ir.FLOAT64: "f64", ir.FLOAT16: "f16", ir.INT32: "s32"}
+ACCUMULATOR_NAMES = {ir.FLOAT32: "f32", ir.FLOAT16: "f16", ir.INT32: "s32"}
 
 
 def step_depth(dtype: ir.DType) -> int:
@@ -62,7 +61,7 @@ def operand_layout(
     shape: tuple[int, ...], dtype: ir.DType, warps: tuple[int, int], threads: int, pairs: bool = False
 ) -> FragmentLayout:
     """The layout of an A in registers. In pairs, as 16-bit types are, it is the accumulator's, so products chain."""
-    return _warp_rows(shape, 2 if pairs else max(32 // dtype.bits, 1), warps, threads, split=False)
+    return _warp_rows(shape, 2 if pairs else 32 // dtype.bits, warps, threads, split=False)
 
 
 def with_adjacent_rows(layout: FragmentLayout, down: int, run: int) -> FragmentLayout:

@@ -23,9 +23,6 @@ def add_terms(
 
     The tensor cores truncate their sums, so a long one drifts. Split operands therefore start each step from zero.
     """
-    if total.buffer.dtype is ir.FLOAT64:
-        b.call("mma_f64", total, left[0], right[0])
-        return
     if product.tf32 != 3:
         b.call("mma", total, left[0], right[0], params=kind)
         return

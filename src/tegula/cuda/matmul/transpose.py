@@ -65,7 +65,6 @@ class _Turner:
             operand in shapes.OPERAND_NAMES
             and (operand.bits == 16 or (operand.bits == 8 and self.wgmma))
             and c.dtype in shapes.ACCUMULATOR_NAMES
-            and c.dtype is not ir.FLOAT64
             and product.a.shape[1] % shapes.step_depth(operand) == 0
             and group.is_whole_warps
             and is_plain_fragment(product.c)

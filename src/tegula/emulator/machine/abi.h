@@ -149,7 +149,6 @@ void tg_model_ldmatrix(int count, bool transposed, tg_place to, tg_place row);
 void tg_model_stmatrix(int count, bool transposed, tg_place row, tg_place from);
 void tg_model_mma(int words, const char* c_type, const char* a_type, const char* b_type, bool saturates, tg_place c,
                   tg_place a, tg_place b);
-void tg_model_mma_f64(tg_place c, tg_place a, tg_place b);
 unsigned long long tg_model_wgmma_descriptor(unsigned leading, unsigned stride, int swizzle, tg_place start);
 void tg_model_wgmma_fence();
 void tg_model_wgmma_commit();

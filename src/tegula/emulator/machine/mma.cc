@@ -76,26 +76,6 @@ void run_mma(Warp& warp, u32 lanes) {
   wake_lanes(warp, lanes);
 }
 
-// Sixteen rows, four deep. A lane gives one step along K: of its group's two rows of A, and of that column of B.
-struct Doubles {
-  u8* c;
-  const u8 *a, *b;
-};
-
-void run_doubles(Warp& warp, u32 lanes) {
-  require_whole_warp(warp, lanes);
-  for (u32 lane = 0; lane < 32; ++lane)
-    for (u32 e = 0; e < 4; ++e) {
-      u8* sum = warp.operands<Doubles>(lane).c + 8 * e;
-      for (u32 k = 0, column = lane % 4 * 2 + e % 2; k < 4; ++k) {
-        const double a = read_as<double>(warp.operands<Doubles>(lane / 4 * 4 + k).a + e / 2 * 8);
-        const double b = read_as<double>(warp.operands<Doubles>(column * 4 + k).b);
-        write_as(sum, __builtin_fma(a, b, read_as<double>(sum)));
-      }
-    }
-  wake_lanes(warp, lanes);
-}
-
 // Lane 8m + i gives the address of row i of matrix m, which is 16 bytes, and register m of every lane holds two of
 // its elements.
 struct MatrixMove {
@@ -154,9 +134,4 @@ void tg_model_mma(int words, const char* c_type, const char* a_type, const char*
           load(a, 8 * words),
           load(b, 4 * words)};
   converge(ALL_LANES, "the rest of the warp to multiply matrices", run_mma, &own);
-}
-
-void tg_model_mma_f64(tg_place c, tg_place a, tg_place b) {
-  Doubles own{prepare_store(c, 32), load(a, 16), load(b, 8)};
-  converge(ALL_LANES, "the rest of the warp to multiply matrices", run_doubles, &own);
 }
