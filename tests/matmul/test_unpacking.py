@@ -186,3 +186,23 @@ def test_every_byte_is_widened_exactly_beside_any_neighbour(narrow, dtype, devic
         out, torch.stack([source.to(dtype), source.to(dtype) - 3]), rtol=0, atol=0, equal_nan=True
     )
     assert "halves" in report.kernels[0].translation.source
+
+
+@triton.jit
+def bytes_times_bytes(a, b, out, k):
+    """The result leaves in two halves, which takes more registers than the search expects."""
+    i, j, inner = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 128), tl.arange(0, 32)
+    total = tl.zeros((64, 128), tl.float32)
+    for start in range(0, k, 32):
+        left = tl.load(a + i[:, None] * k + (start + inner)[None, :])
+        total = tl.dot(left, tl.load(b + (start + inner)[:, None] * 128 + j[None, :]), total)
+    halves, places = tl.split(total.reshape(64, 2, 64).permute(0, 2, 1)), i[:, None] * 128 + tl.arange(0, 64)[None, :]
+    tl.store(out + places, halves[0])
+    tl.store(out + places + 64, halves[1])
+
+
+def test_trading_registers_never_leaves_too_few_at_launch(device):
+    a, b = (whole_numbers(*shape, device=device, dtype=torch.float8_e5m2) for shape in ((64, 128), (128, 128)))
+    out = torch.zeros(64, 128, device=device)
+    products, _ = planned(lambda: bytes_times_bytes[(1,)](a, b, out, 128))
+    assert torch.equal(out, a.float() @ b.float()) and {product.unit for product in products} == {"wgmma"}

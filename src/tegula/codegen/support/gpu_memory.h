@@ -66,7 +66,7 @@ TG_FN void tg_atomic_store_${T}_${space}_${order}_${reach}(void* place, ${T} val
 TG_FN u${N} tg_atomic_cas_u${N}_${space}_${order}_${reach}(void* place, u${N} expected, u${N} value) {
   u${N} old;
   tg_order_${reach}(${fence});
-  asm volatile("atom.${space}.${update}.${reach}.cas.b${N} %0, [%1], %2, %3;"
+  asm volatile("atom.${space}.${reach}.${update}.cas.b${N} %0, [%1], %2, %3;"
                : "=${r}"(old) : "${p}"(tg_${space}_address(place)), "${r}"(expected), "${r}"(value) : "memory");
   return old;
 }

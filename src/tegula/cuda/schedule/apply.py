@@ -16,7 +16,7 @@ from tegula.cuda.schedule.modulo import Placed, staged
 from tegula.cuda.schedule.multicast import share_loads
 from tegula.cuda.schedule.prefetch import Prefetcher
 from tegula.cuda.schedule.producer import PRODUCER, Channel, in_slots, open_channels, producer_program
-from tegula.cuda.schedule.registers import allowance, block_threads, registers_needed
+from tegula.cuda.schedule.registers import allowance, block_threads, registers_at_launch, registers_needed
 from tegula.cuda.schedule.rings import Release, lower_handovers, open_rings
 from tegula.cuda.schedule.stores import rearrange_stores
 from tegula.cuda.schedule.streams import finish_stores, streamed_stores
@@ -148,6 +148,8 @@ def _with_producer(
     copies = [feed.load for feed in schedule.feeds if feed.loop and isinstance(feed.load, ir.Copy)]
     kernel, rings = replace(kernel, band=sharing_band(kernel, copies)), list(dict.fromkeys(c.ring for c in channels))
     registers = allowance(gpu, kernel, schedule, registers_needed(consumer))
+    if registers.launch < registers_at_launch(consumer):  # trading would start the threads with too few
+        registers = allowance(gpu, kernel, schedule, needed=0)
     producer = producer_program(kernel, channels, schedule.gathers, context)
     residency: Residency | None = None
     if schedule.persistent:
