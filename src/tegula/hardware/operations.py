@@ -104,6 +104,11 @@ class Operation:
         return self.arrives and self.waits
 
     @property
+    def concerns(self) -> Among:
+        """The widest set of threads that it involves."""
+        return self.reach or self.together
+
+    @property
     def is_asynchronous(self) -> bool:
         return self.completes != "at once"
 

@@ -24,8 +24,10 @@ def offer_walks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """The same for a kernel with no product. Expects the reductions that can wait to have left their loops."""
     if holds(kernel.body, ir.Matmul):
         return kernel
-    walks = (loop for loop in _innermost(_loops(kernel)) if _is_a_long_walk(loop, kernel))
-    return _offered(kernel, context, [loop for loop in walks if not Order(kernel.body).loops(loop)])
+    if not (walks := [loop for loop in _innermost(_loops(kernel)) if _is_a_long_walk(loop, kernel)]):
+        return kernel
+    order = Order(kernel.body)
+    return _offered(kernel, context, [loop for loop in walks if not order.loops(loop)])
 
 
 def _offered(kernel: ir.Kernel, context: Context, loops: list[ir.For]) -> ir.Kernel:

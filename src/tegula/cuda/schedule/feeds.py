@@ -103,7 +103,7 @@ def _role_obstacle(kernel: ir.Kernel) -> Unsuited | None:
             return Unsuited(
                 "needs-whole-block", f"the code called at line {stmt.loc.line} might wait for the whole block"
             )
-        among = stmt.operation.reach or stmt.operation.together if isinstance(stmt, ir.Call) else Among.THREAD
+        among = stmt.operation.concerns if isinstance(stmt, ir.Call) else Among.THREAD
         if isinstance(stmt, ir.Threads) or among >= Among.BLOCK:
             return Unsuited(
                 "needs-whole-block", f"line {stmt.loc.line} relies on the number of threads or on other blocks"

@@ -65,9 +65,7 @@ def _awaits_others(stmt: ir.Stmt, used: set[ir.Var]) -> bool:
             return polls(stmt)
         case ir.While():
             return any(map(polls, ir.walk((stmt,))))
-    if not isinstance(stmt, ir.Call) or not stmt.operation.waits:
-        return False
-    return (stmt.operation.reach or stmt.operation.together) >= Among.CLUSTER
+    return isinstance(stmt, ir.Call) and stmt.operation.waits and stmt.operation.concerns >= Among.CLUSTER
 
 
 def _signals_others(stmt: ir.Stmt) -> bool:

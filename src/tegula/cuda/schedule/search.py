@@ -198,7 +198,11 @@ class _Space:
                 yield Proposal(schedule, residents, self.estimate(tile, schedule, residents))
 
     def estimate(self, tile: Profile, schedule: Schedule, residents: Residents) -> Estimate:
-        return estimate(tile, schedule, residents, constant_tiles(self.kernel), self.gpu)
+        return estimate(tile, schedule, residents, self.tiles, self.gpu)
+
+    @cached_property
+    def tiles(self) -> int | None:
+        return constant_tiles(self.kernel)
 
     @cached_property
     def least_registers(self) -> int:

@@ -59,8 +59,8 @@ def _awaited(stmt: ir.Stmt, only_read: bool) -> ir.Block:
 
 def _reaches_other_blocks(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.Call):
-        return (stmt.operation.reach or stmt.operation.together) > Among.BLOCK or stmt.operation.fences == "memory"
-    return isinstance(stmt, ir.Extern | ir.TileExtern | ir.Asm) and not getattr(stmt, "pure", False)
+        return stmt.operation.concerns > Among.BLOCK or stmt.operation.fences == "memory"
+    return isinstance(stmt, ir.Extern | ir.Asm) and not stmt.pure
 
 
 def _is_a_store_of_the_engine(stmt: ir.Stmt) -> bool:
