@@ -161,7 +161,7 @@ class Rig(ir.Builder):
 
 def _map_fields(tensor_map, addresses):
     shape, strides = ([value.value for value in values] for values in (tensor_map.shape, tensor_map.strides))
-    return addresses[tensor_map.address], shape, strides, tensor_map.box, tensor_map.swizzle
+    return ir.value_of(tensor_map.address, addresses), shape, strides, tensor_map.box, tensor_map.swizzle
 
 
 @pytest.fixture

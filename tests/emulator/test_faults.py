@@ -5,6 +5,7 @@ A kernel marks the lines that the report must name with `# here` (where it start
 
 import inspect
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -204,6 +205,17 @@ def load_tile(k, expected=256, column=0):
         k.call("mbarrier_arrive_expect", barrier, expected)
         k.call("tma_load", tile.at(0), k.tensor_map(k.input("data", RAMP), (64,)), barrier, column)
     return tile, barrier
+
+
+@planted(r"out of bounds: a bulk copy .* lies wholly outside its tensor map, which does not start inside `data`")
+def bulk_load_past_a_map_that_starts_before_its_tensor(k, fault):
+    tile, (barrier,) = k.shared("tile", ir.INT32, 64), k.barriers(1)
+    tensor_map = k.tensor_map(k.input("data", RAMP), (64,), shape=(128,))
+    k.maps[-1] = replace(k.maps[-1], address=k.maps[-1].address - 256)
+    with alone(k):
+        k.call("mbarrier_arrive_expect", barrier, 256)
+        k.call("tma_load", tile.at(0), tensor_map, barrier, 96 + 32 * fault)  # here
+    k.call("mbarrier_wait", barrier, 0)
 
 
 @planted(r"race on element \d+ of shared buffer `tile`: .* a bulk load")

@@ -17,6 +17,8 @@ def chosen_rows(a, b, c, starts, count, rows, stride, MASK: tl.constexpr):
         row = tl.load(starts + step) + i[:, None]
         if MASK == "none":
             right = tl.load(b + row * stride + i[None, :])
+        elif MASK == "end":  # the map has to reach back before the tensor, and some tiles lie wholly past its end
+            right = tl.load(b + row * stride + i[None, :], row < rows, 0.0)
         else:
             live = (row < rows) & (row >= 0) if MASK == "bounds" else row - tl.load(starts + count) < rows
             right = tl.load(b + row * stride + i[None, :], live, 0.0)
@@ -24,21 +26,23 @@ def chosen_rows(a, b, c, starts, count, rows, stride, MASK: tl.constexpr):
     tl.store(c + i[:, None] * 64 + i[None, :], total)
 
 
+@pytest.mark.parametrize("stride", [72, 128])
 @pytest.mark.parametrize(
     ("mask", "starts", "is_copy"),
     [
         ("none", [3, -100, 36, -17], True),
         ("bounds", [70, -30, 2**31 - 100, -(2**31), 2**29 - 5, 2**26, 5], True),
+        ("end", [70, -30, 100, 4096], True),
         ("from memory", [70, 2**30, 5], False),
     ],
 )
-def test_rows_from_memory(device, target, mask, starts, is_copy):
-    a, whole = (torch.randint(-3, 4, shape, device=device).half() for shape in ((64, 64), (200, 72)))
+def test_rows_from_memory(device, target, mask, starts, is_copy, stride):
+    a, whole = (torch.randint(-3, 4, shape, device=device).half() for shape in ((64, 64), (200, stride)))
     b, c = whole[100:], torch.empty(64, 64, device=device)
     table = torch.tensor([*starts, 0], dtype=torch.int32, device=device)
-    remarks = chosen_rows[(1,)](a, b, c, table, len(starts), 100, 72, mask).binary.remarks
+    remarks = chosen_rows[(1,)](a, b, c, table, len(starts), 100, stride, mask).binary.remarks
     rows = torch.tensor(starts, device=device)[:, None] + torch.arange(64, device=device)
-    live = torch.ones_like(rows, dtype=torch.bool) if mask == "none" else (rows >= 0) & (rows < 100)
+    live = (rows >= (-100 if mask in ("none", "end") else 0)) & (rows < 100)
     right = whole[torch.where(live, rows, 0) + 100, :64] * live[..., None]
     assert torch.equal(c, a.float() @ right.float().sum(0))
     assert not (is_copy and any("stays a gather" in remark.text for remark in remarks))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
@@ -17,6 +17,8 @@ _LARGEST_BOX = 256
 _LARGEST_EXTENT = (1 << 31) - 1
 _STRIDE_LIMIT = 1 << 40
 _MOST_DIMENSIONS = 5
+_LAP = 1 << 24
+"""So many steps of `_STRIDE_LIMIT` bytes go once around the 64-bit addresses."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,36 @@ def describe(
     if not context.assume_multiple(_without_unknowns(start, context) if trusting else start, _unit(buffer)):
         raise Unsuited("unaligned", f"the tile may not start at a multiple of {_ALIGNMENT} bytes")
     padded_box = (*box, *[1] * (len(axes) - len(box)))
-    return Transfer(_tensor_map(tensor, axes, padded_box, shared, context, store), tuple(boxes))
+    transfer = Transfer(_tensor_map(tensor, axes, padded_box, shared, context, store), tuple(boxes))
+    may_miss = any(buffer.shape[axis] is not ir.UNBOUNDED or tensor.corner.args[axis].range.low < 0 for axis in axes)
+    return _from_inside(transfer, buffer, context) if may_miss and not context.assume(buffer.offset >= 0) else transfer
+
+
+def _from_inside(transfer: Transfer, view: ir.Buffer, context: Context) -> Transfer:
+    """The same with a map that starts at the tensor's own address, for a view that starts before it.
+
+    For a box that is wholly out of bounds the engine touches the map's first byte, and faults if that is no memory.
+    Strides have no sign, so a further axis goes back by wrapping around, and a last one makes up for going too far.
+    """
+    tensor_map, address = transfer.tensor_map, view.root.base
+    assert address is not None
+    back = -ir.cast(view.offset, ir.INT64) * view.dtype.bytes_for(1)
+    short = ir.ceildiv(back, _LAP * _ALIGNMENT) * _ALIGNMENT
+    steps = {_LAP: _STRIDE_LIMIT - short}
+    if not context.assume(ir.equal(short * _LAP, back)):
+        steps[1] = short * _LAP - back
+    if len(tensor_map.shape) + len(steps) > _MOST_DIMENSIONS:
+        raise Unsuited("too-many-axes", f"{view.name} needs more than {_MOST_DIMENSIONS} dimensions")
+    if not context.assume((back > 0) & (address > 0) & ir.equal(address % _ALIGNMENT, 0)):
+        raise Unsuited("unaligned", f"{view.root.name} is empty, or not aligned to {_ALIGNMENT} bytes")
+    tensor_map = replace(
+        tensor_map,
+        address=address,
+        shape=(*tensor_map.shape, *(ir.Const(count + 1) for count in steps)),
+        strides=(*tensor_map.strides, *map(simplify, steps.values())),
+        box=(*tensor_map.box, *[1] * len(steps)),
+    )
+    return Transfer(tensor_map, tuple(Box(box.shared, (*box.coords, *map(ir.Const, steps))) for box in transfer.boxes))
 
 
 def staged_piece(

@@ -30,8 +30,9 @@ class Transfer {
     for (u32 axis = 0; axis < map_.rank; ++axis) bytes *= map_.box[axis];
     offset_ = shared_offset(resolve(shared, bytes, 128, store ? "stores from" : "loads into"));
     // A map may start before its tensor, where every copy has a corner that makes up for that.
-    u64 start = map_.address + i64(std::max(corner[0], 0)) * map_.element_bytes;
-    for (u32 axis = 1; axis < map_.rank; ++axis) start += std::max(corner[axis], 0) * map_.strides[axis];
+    u64 start = map_.address;
+    for (u32 axis = 0; axis < map_.rank; ++axis)
+      start += std::clamp<i64>(corner[axis], 0, map_.shape[axis] - 1) * map_.strides[axis];
     tensor_ = tensor_around(start);
     if (!tensor_.name) tensor_ = tensor_around(map_.address);
     contested_ = is_contested(tensor_);
@@ -75,6 +76,13 @@ class Transfer {
     }
   }
 
+  // As on an H200, where a load that finds nothing inside its map touches the map's first byte instead.
+  void check_start() const {
+    if (launch.program->checked && tensor_.name && !tensor_around(map_.address).name)
+      fail(tg_now.site, "out of bounds: a bulk copy by " + who(*current) +
+                            " lies wholly outside its tensor map, which does not start inside `" + tensor_.name + "`");
+  }
+
  private:
   void check(u64 address, u32 count) const {
     if (address < tensor_.first || address + count > tensor_.end)
@@ -94,12 +102,15 @@ class Transfer {
 void load_into(Block& block, const Transfer& transfer, tg_place to, tg_place barrier_place) {
   MBarrier& barrier = barrier_at(barrier_place, block, true);
   const Stamp stamp = barrier.stamp(to.site, ASYNC_WRITE);
+  bool found = false;
   transfer.each_chunk([&](u32 offset, const u8* source, u32 valid) {
+    found |= valid > 0;
     if (tracking) note_write(*current, block, offset, CHUNK, stamp, false);
     transfer.note(source, valid, barrier.stamp(to.site, ASYNC_READ), nullptr);
     memset(block.shared + offset, 0, CHUNK);
     if (valid) memcpy(block.shared + offset, source, valid);
   });
+  if (!found) transfer.check_start();
   if (tracking) barrier.last_copy = stamp;
   count_bytes(barrier, -int(transfer.bytes));
 }
