@@ -1,5 +1,7 @@
 """Loops that are written another way for the producer's sake."""
 
+import linecache
+
 import pytest
 import torch
 
@@ -56,6 +58,31 @@ def test_vectors_for_each_column_get_a_ring_if_tma_can_load_them(device, prefer,
     compiled = shifted[(1,)](a.half(), b.half(), shifts, gains, out, first, 150).binary
     assert torch.equal(out, expected.view(64, 3, 64).sum(1))
     assert ("ld.global" in compiled.ptx) == (first == 3)
+
+
+@triton.jit
+def among_equals(a, b, groups, jumps, out, count):
+    """The loop carries its place along, and a mask compares a value for each row with one for each column."""
+    at, total, start = tl.arange(0, 64), tl.zeros((64, 64), tl.float32), 0
+    left, own = tl.load(a + at[:, None] * 64 + at), tl.load(groups + at)
+    for step in range(count):
+        start += tl.load(jumps + step) * 64
+        right = tl.load(b + (start + at)[:, None] * 64 + at)
+        same = own[:, None] == tl.load(groups + (start + at))[None, :]
+        total += tl.where(same, tl.where(same, tl.dot(left, tl.trans(right)), -1.0) * 2, 0.0)
+    tl.store(out + at[:, None] * 64 + at, total)
+
+
+def test_a_vector_gets_a_ring_where_memory_decides_its_place(device, prefer):
+    prefer(feeds=True)
+    a, b, out = whole(device, 64, 64), whole(device, 384, 64), whole(device, 64, 64)
+    groups, jumps = whole(device, 384).long(), torch.tensor([3, -4, 2, 0, -3], dtype=torch.int32, device=device)
+    compiled = among_equals[(1,)](a.half(), b.half()[128:], groups[128:], jumps, out, 5).binary
+    parts = (2 * a @ b.T * (groups[128:192, None] == groups)).view(64, 6, 64)
+    assert torch.equal(out, parts[:, 2 + jumps.cumsum(0)].sum(1))
+    lines = (linecache.getline(__file__, each.loc.line) for each in compiled.remarks if each.code == "tma-load")
+    assert any("same = " in line for line in lines)
+    assert "whole_vectors" not in compiled.source
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from tegula.cuda.matmul.operands import place_operands
 from tegula.cuda.matmul.packed import stage_packed_operands
 from tegula.cuda.matmul.transpose import transpose_products
 from tegula.cuda.memory.late_loads import load_late
+from tegula.cuda.memory.masked_vectors import unmask_vectors
 from tegula.cuda.prepare.given_layouts import fit_given_layouts, sink_own_conditions
 from tegula.cuda.prepare.groups import scope_threads
 from tegula.cuda.prepare.pipelines import offer_product_loops, offer_walks, take_over_waits
@@ -106,6 +107,7 @@ def _with_room_for_conversions(kernel: ir.Kernel, gpu: Gpu, context: Context) ->
             partial(infer_layouts, context=context, room=room),  # scheduling must see its conversions and registers
             partial(keep_in_step, context=context),  # after inference, which moves some fragments to shared memory
             partial(defer_reductions, context=context),  # which threads would have to meet depends on the layouts
+            unmask_vectors,
             partial(offer_walks, context=context),
             partial(delegate_stores, gpu=gpu, context=context),
             partial(fence_written_tensors, context=context),  # scheduling orders the bulk copies that it makes

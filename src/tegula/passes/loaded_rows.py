@@ -8,6 +8,7 @@ which changes no access that is made. From there the address is affine, and has 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import gcd
 
 from tegula import ir
 from tegula.passes.arithmetic import Arithmetic
@@ -41,7 +42,19 @@ def bound_loaded_rows(
                     if len(kept := [bound for bound in bounds if bound is not None]) == len(bounds):
                         wide = arithmetic.expr(row.clamped * stride + rest, ir.INT64)
                         return ir.substitute(offset, {node: wide}), ir.all_of(kept)
+                elif loose and mask is ir.TRUE and (piece := _as_piece(narrow, tile, arithmetic)) is not None:
+                    return ir.substitute(offset, {node: ir.cast(piece, node.dtype)}), mask
     return offset, mask
+
+
+def _as_piece(narrow: ir.Expr, tile: dict[ir.Var, int], arithmetic: Arithmetic) -> ir.Expr | None:
+    """A vector that starts at a multiple of its length cannot wrap, and is a row of a matrix of that width."""
+    within, rest = arithmetic.residue(narrow).split(lambda monomial, _: any(a.vars & tile.keys() for a in monomial))
+    start = arithmetic.expr(rest, ir.INT32)
+    width = gcd(start.range.multiple, _LAST_ROW)
+    if width < _LEAST_STRIDE or not arithmetic.within(within, 0, width - 1):
+        return None
+    return ir.cast(start // width, ir.INT64) * width + arithmetic.expr(within, ir.INT64)
 
 
 def _find_row(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tegula import ir
-from tegula.cuda.schedule.lookahead import REGISTERS_BESIDE_PRODUCTS, register_loads
+from tegula.cuda.memory.masked_vectors import unmask_vectors
+from tegula.cuda.schedule.lookahead import REGISTERS_BESIDE_PRODUCTS, register_loads, separable_loads
 from tegula.cuda.schedule.order import Order, is_pipelined, jumps_out, most_trips, without_copies
 from tegula.cuda.schedule.waits import is_opaque, is_wgmma
 from tegula.ir.simplify import simplify
@@ -21,32 +22,34 @@ _WIDE_VECTOR = 8
 
 
 def vectors_in_shared(kernel: ir.Kernel, context: Context) -> ir.Block:
-    """Keep vectors that are too wide to be loaded a trip ahead in shared memory, where they can have a ring."""
+    """Keep wide vectors that cannot be loaded a trip ahead in shared memory, where they can have a ring."""
     fills: set[ir.Stmt] = set()
 
-    def staged(loop: ir.For) -> ir.Block:
-        loads = [load for load in register_loads(loop) if load]
-        if sum(load.registers for load in loads) <= REGISTERS_BESIDE_PRODUCTS:
-            return (loop,)
-        own: list[ir.Stmt] = []
-        taken: dict[ir.Stmt, dict[ir.Expr, ir.Expr]] = {}
-        for load in loads:
+    def from_shared(stmt: ir.Stmt) -> Iterator[ir.Stmt]:
+        taken: dict[ir.Expr, ir.Expr] = {}
+        for load in separable_loads(stmt) if isinstance(stmt, ir.Parallel) else ():
             reads = ir.effects(ir.Let(ir.Var("value", load.alone.dtype), load.alone)).reads
             is_vector = len(load.coords) == 1 and load.registers >= _WIDE_VECTOR
-            if is_vector and load.stmt in loop.body and all(b.scope is not ir.Scope.FRAGMENT for b in reads):
+            if is_vector and all(b.scope is not ir.Scope.FRAGMENT for b in reads):
                 assert load.layout
-                tile = ir.allocate(load.name, load.value.dtype, load.layout.shape, ir.Scope.SHARED, load.stmt.loc)
-                fill = ir.Store(tile.at(*load.coords), load.alone, loc=tile.loc)
-                own.append(ir.Parallel(load.coords, tile.extents, (fill,), loc=tile.loc))
-                taken.setdefault(load.stmt, {})[load.value] = tile[load.coords]
-        rest = tuple(new for stmt in loop.body for new in ir.substitute_in((stmt,), taken.get(stmt, {})))
-        fills.update(own)
-        return (replace(loop, body=(*own, *rest)) if own else loop,)
+                tile = ir.allocate(load.name, load.value.dtype, load.layout.shape, ir.Scope.SHARED, stmt.loc)
+                element = ir.Store(tile.at(*load.coords), load.alone, loc=tile.loc)
+                fills.add(fill := ir.Parallel(load.coords, tile.extents, (element,), loc=tile.loc))
+                taken[load.value] = tile[load.coords]
+                yield fill
+        yield from ir.substitute_in((stmt,), taken)
+
+    def staged(loop: ir.For) -> ir.Block:
+        loads = register_loads(loop)
+        if all(loads) and sum(load.registers for load in loads if load) <= REGISTERS_BESIDE_PRODUCTS:
+            return (loop,)
+        body = tuple(part for stmt in loop.body for part in from_shared(stmt))
+        return (replace(loop, body=body) if len(body) > len(loop.body) else loop,)
 
     body = _with_loops(kernel, staged)
     if not fills:
         return kernel.body
-    body = without_copies(body, ir.effects(*fills).writes)
+    body = unmask_vectors(replace(kernel, body=without_copies(body, ir.effects(*fills).writes))).body
     return recover_regions(replace(kernel, body=body), replace(context, remarks=[]), chosen=fills.__contains__).body
 
 

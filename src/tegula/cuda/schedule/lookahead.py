@@ -78,6 +78,11 @@ def register_loads(loop: ir.For) -> list[_Load | None]:
     return list(_Finder(loop).in_block(loop.body, {}, ir.TRUE))
 
 
+def separable_loads(tile: ir.Parallel) -> list[_Load]:
+    """Those of a parallel loop's loads that a loop of their own could make just before it."""
+    return [load for load in _Finder(tile).in_block((tile,), {}, ir.TRUE) if load]
+
+
 def _stalls(stmt: ir.Stmt) -> bool:
     """Whether it is an innermost loop in which threads wait for each other or for a unit."""
     if not isinstance(stmt, ir.For) or stmt.unroll or jumps_out(stmt.body) or most_trips(stmt) < 2:
@@ -89,9 +94,9 @@ def _stalls(stmt: ir.Stmt) -> bool:
 
 
 class _Finder:
-    def __init__(self, loop: ir.For) -> None:
-        self.loop, self.changed = loop, ir.effects(loop).writes
-        self.unknown = {var for stmt in ir.walk(loop.body) for var in ir.bound_by(stmt)} - {loop.var}
+    def __init__(self, loop: ir.For | ir.Parallel) -> None:
+        self.changed = ir.effects(loop).writes
+        self.unknown = {var for stmt in ir.walk(loop.body) for var in ir.bound_by(stmt)} - set(ir.bound_by(loop))
 
     def in_block(self, block: ir.Block, names: dict[ir.Var, ir.Expr], condition: ir.Expr) -> Iterator[_Load | None]:
         for stmt in block:
