@@ -11,7 +11,8 @@ import tegula.triton.language as tl
 from tegula import compiler, ir
 from tegula.assumptions import VERDICTS
 from tegula.cuda.schedule.graph import Edge, dependence_graph
-from tegula.hardware.devices import Target
+from tegula.cuda.schedule.verdicts import blocks_within_reach
+from tegula.hardware.devices import SM_90, Target
 from tegula.runtime import Launcher, Options
 from tegula.toolchain import nvrtc
 
@@ -112,3 +113,12 @@ def test_ptxas_is_asked_for_a_block_that_a_few_registers_keep_out(monkeypatch, r
     (translation,) = compiler.translate(clear.program, Target.parse("cuda:sm_90"), Options(), None, True)
     assert ("__launch_bounds__(512, 4)" in translation.source) == asked
     assert "spills" not in [remark.code for remark in translation.context.remarks]
+
+
+@pytest.mark.parametrize(
+    ("tiles", "registers", "blocks"), [(2048, 39, 16), (1500, 39, 0), (4096, 39, 0), (2048, 48, 0), (4096, 136, 4)]
+)
+def test_a_few_registers_are_given_up_for_another_block_or_for_a_single_wave(tiles, registers, blocks):
+    (kernel,) = products().program.kernels
+    kernel = replace(kernel, threads=128, grid=(ir.Const(tiles), ir.ONE, ir.ONE))
+    assert blocks_within_reach(kernel, nvrtc.Usage(registers=registers), SM_90) == blocks

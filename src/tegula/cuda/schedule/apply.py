@@ -27,6 +27,7 @@ from tegula.passes.context import Context
 from tegula.passes.peel import peel_masks
 from tegula.passes.products import fold_zero_fills
 from tegula.passes.rebind import substitute_everywhere, with_new_bindings
+from tegula.passes.uniform import uniform_tiles_as_scalars
 
 _WAYS: dict[tuple[str, ...], tuple[Code, str]] = {
     ("TMA",): ("tma-load", "loaded by TMA from a producer warp"),
@@ -40,7 +41,7 @@ def apply(kernel: ir.Kernel, schedule: Schedule, gpu: Gpu, context: Context) -> 
     _remark(schedule, kernel, context)
     body = _in_order(kernel, schedule, channels, context)
     if schedule.overlaps:
-        body = peel_masks(replace(kernel, body=body), context).body
+        body = uniform_tiles_as_scalars(peel_masks(replace(kernel, body=body), context)).body
     if schedule.feeds:
         body = clear_in_first_trip(fold_zero_fills(replace(kernel, body=body)).body, context)
     body = place_waits(body) if schedule.overlaps else wait_as_written(body)
@@ -147,9 +148,7 @@ def _with_producer(
     """One kernel with both roles. The producer comes last, so that the program's own threads keep their numbers."""
     copies = [feed.load for feed in schedule.feeds if feed.loop and isinstance(feed.load, ir.Copy)]
     kernel, rings = replace(kernel, band=sharing_band(kernel, copies)), list(dict.fromkeys(c.ring for c in channels))
-    registers = allowance(gpu, kernel, schedule, registers_needed(consumer))
-    if registers.launch < registers_at_launch(consumer):  # trading would start the threads with too few
-        registers = allowance(gpu, kernel, schedule, needed=0)
+    registers = allowance(gpu, kernel, schedule, registers_needed(consumer), registers_at_launch(consumer))
     producer = producer_program(kernel, channels, schedule.gathers, context)
     residency: Residency | None = None
     if schedule.persistent:

@@ -71,7 +71,7 @@ class Constants(NamedTuple):
     tiny_feeds: float = 1.25
     """And a further one where a trip loads next to nothing."""
     lone_slot: float = 1.3
-    """A factor for rings of one slot in a block that is alone, so that nothing runs while it is being filled."""
+    """A factor for rings of one slot in a block that is alone, so that nothing runs while it is filled again."""
     crowded_producers: float = 1.02
     """A factor for four or more blocks with a producer and `wgmma`. A small launch has only their shallow rings."""
     stalled_products: float = 1.32
@@ -333,7 +333,8 @@ def estimate(
     cycles *= 1 + c.spill * always + c.rare_spill * (missing - always) + c.pairing * schedule.paired
     cycles *= c.narrow_producer if schedule.feeds and tile.is_light else 1
     cycles *= c.tiny_feeds if schedule.feeds and tile.is_tiny else 1
-    cycles *= c.lone_slot if schedule.feeds and schedule.slots == residents.blocks == 1 else 1
+    is_refilled = schedule.feeds and any(loop.counts[1] > 1 for loop in tile.loops)
+    cycles *= c.lone_slot if is_refilled and schedule.slots == residents.blocks == 1 else 1
     cycles *= c.crowded_producers if schedule.feeds and tile.has_wgmma and residents.blocks >= 4 else 1
     cycles *= c.unpipelined if not schedule.loops and any(loop.work.flops for loop in tile.loops) else 1
     cycles *= c.rounds if schedule.in_rounds else 1

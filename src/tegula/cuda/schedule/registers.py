@@ -55,10 +55,15 @@ class Allowance:
     launch: int
     producer: int
     consumer: int
+    is_stuck: bool = False
+    """Whether they are short, and a trade would start the threads with too few. Such schedules mostly spill."""
 
 
-def allowance(gpu: Gpu, kernel: ir.Kernel, schedule: Schedule, needed: int) -> Allowance:
-    """Registers are traded only where they are short, and a producer keeps as many as the consumers can spare."""
+def allowance(gpu: Gpu, kernel: ir.Kernel, schedule: Schedule, needed: int, at_launch: int) -> Allowance:
+    """Registers are traded only where they are short, and a producer keeps as many as the consumers can spare.
+
+    Trading takes a whole warpgroup, so each thread starts with fewer, which must still be enough `at_launch`.
+    """
     consumers = kernel.threads
     if not schedule.feeds:
         most = min(gpu.registers_for(consumers, max(kernel.min_blocks, 1)), _MOST_NAMED)
@@ -74,7 +79,9 @@ def allowance(gpu: Gpu, kernel: ir.Kernel, schedule: Schedule, needed: int) -> A
         return Allowance(launch, producer, min(consumer, _MOST_TRADED))
 
     shares = map(share, _for_producer(schedule) if gpu.register_trading and consumers % WARPGROUP == 0 else ())
-    trades = [each for each in shares if each.consumer > plain] or [Allowance(plain, plain, plain)]
+    trades = [each for each in shares if each.consumer > plain]
+    if not trades or launch < at_launch:
+        return Allowance(plain, plain, plain, is_stuck=bool(trades))
     return next((each for each in trades if needed + _MARGIN <= each.consumer), trades[-1])
 
 

@@ -173,8 +173,8 @@ class _Space:
         outer = sum(ring.nbytes for ring in rings if plan.feeds and ring.extents[0] == plan.outer_slots)
         slot = sum(ring.nbytes // ring.extents[0] for ring in rings) - outer
         for sharing in self.sharings(plan):
-            registers = allowance(self.gpu, self.kernel, sharing, needed)
-            if sharing.blocks and registers.launch < self.least_registers:
+            registers = allowance(self.gpu, self.kernel, sharing, needed, self.least_registers)
+            if sharing.blocks and (registers.is_stuck or registers.launch < self.least_registers):
                 continue
             if sharing.blocks > 1 and registers.consumer < needed - _MOST_MISSING_REGISTERS:
                 continue

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tegula import ir
 from tegula.assumptions import Candidate, Code
+from tegula.cuda.schedule.grid import constant_tiles
 from tegula.hardware.devices import Gpu
 from tegula.toolchain.nvrtc import Usage
 
@@ -38,12 +39,17 @@ def most_promising(candidates: Sequence[Candidate], usages: Mapping[int, Usage])
 
 
 def blocks_within_reach(kernel: ir.Kernel, usage: Usage, gpu: Gpu) -> int:
-    """One more resident block, if there are few and a handful of registers keeps it out. Otherwise 0."""
+    """The resident blocks to ask for, where a handful of registers keeps them out. Otherwise 0.
+
+    That is one more if there are few, or as many as make one wave of a grid that is known.
+    """
     now, then = (
         gpu.resident_blocks(kernel.threads, usage.registers - spared, kernel.shared_bytes)
         for spared in (0, min(_EASILY_SPARED, usage.registers - 1))
     )
-    return now + 1 if not kernel.min_blocks and not usage.spill_bytes and now < then and now <= _FEW_BLOCKS else 0
+    one_wave = -(-(constant_tiles(kernel) or 0) // gpu.multiprocessors)
+    wanted = now + 1 if now <= _FEW_BLOCKS else one_wave
+    return wanted if not kernel.min_blocks and not usage.spill_bytes and now < wanted <= then else 0
 
 
 def verdicts(candidates: Sequence[Candidate], usages: Mapping[int, Usage]) -> Iterator[tuple[Code, str]]:
