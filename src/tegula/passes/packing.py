@@ -93,7 +93,7 @@ def _compacted(load: ir.Parallel) -> ir.Parallel | None:
     for axis, var in enumerate(load.vars):
         if var not in value.vars:
             coords[axis], shape[axis] = ir.index_var(var.name, 1), 1
-        elif len(shape) > 1 and (found := repeats([value], var, shape[axis])):
+        elif (len(shape) > 1 or value.dtype.is_integer) and (found := repeats([value], var, shape[axis])):
             count, coords[axis], (value,) = found
             shape[axis] //= count
     if tuple(shape) == load.shape:

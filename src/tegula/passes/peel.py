@@ -1,4 +1,4 @@
-"""Split a pipelined loop so that the trips in which its masks keep everything do not evaluate them.
+"""Split a loop so that the trips in which its masks keep everything do not evaluate them.
 
 The split points are computed in 64 bits when the loop is reached, and the middle part is empty if a mask's own
 arithmetic might wrap. So peeling needs no guard, and works as well with lengths that are loaded from memory.
@@ -30,15 +30,10 @@ class _Window:
 
 
 def peel_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Turn each pipelined loop with masks into up to three in a row: masked, unmasked, masked."""
+    """Turn each loop with masks into up to three in a row: masked, unmasked, masked."""
 
     def peel(stmt: ir.Stmt) -> list[ir.Stmt]:
-        if not isinstance(stmt, ir.For) or not stmt.stages or ir.jumps(stmt.body):
-            return [stmt]
-        inside = list(ir.walk(stmt.body))
-        if any(isinstance(inner, ir.For) and inner.stages for inner in inside):
-            return [stmt]
-        if stmt.stages == 1 and not any(isinstance(inner, ir.Matmul) for inner in inside):  # it only waits for memory
+        if not isinstance(stmt, ir.For) or ir.jumps(stmt.body) or not _gains(stmt):
             return [stmt]
         window = _window(stmt)
         if not window.settled or not (loops := _split(stmt, window)):
@@ -49,6 +44,17 @@ def peel_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return loops
 
     return replace(kernel, body=ir.transform(kernel.body, peel)) if context.options.peel else kernel
+
+
+def _gains(loop: ir.For) -> bool:
+    """A loop with no product and no ring often has a single trip, unless its bounds say otherwise."""
+    inside = list(ir.walk(loop.body))
+    if any(isinstance(inner, ir.For) and inner.stages for inner in inside):
+        return False
+    if loop.stages > 1 or (loop.stages and any(isinstance(inner, ir.Matmul) for inner in inside)):
+        return True
+    is_plain = not any(isinstance(inner, ir.For | ir.While | ir.Matmul | ir.Call) for inner in inside)
+    return is_plain and not loop.unroll and simplify(ir.trip_count(loop.start, loop.stop, loop.step)).range.low > 1
 
 
 def _window(loop: ir.For) -> _Window:

@@ -11,12 +11,13 @@ from math import gcd, prod
 from tegula import ir
 from tegula.cuda.layouts.vectors import VECTOR_BITS, in_memory, runs_along, widest_run
 from tegula.hardware.devices import WARP
+from tegula.ir.simplify import simplify
 from tegula.layout import Digit, FragmentLayout
 from tegula.layout.fragment import copies
 from tegula.passes.context import Context
 from tegula.passes.tiles import repeats
 
-_GLOBAL_WEIGHT = 4
+_GLOBAL_WEIGHT, _MANY_LOADS = 4, 4
 _CACHE_LINE_BITS, _SECTOR_BITS = 1024, 256
 
 
@@ -29,6 +30,8 @@ class Wish:
     bits: int
     is_global: bool
     is_store: bool
+    recurs: bool = False
+    """Whether the second half of the axis has the same elements as the first."""
 
 
 def wishes_of(loop: ir.Parallel, context: Context) -> list[Wish]:
@@ -47,8 +50,17 @@ def wishes_of(loop: ir.Parallel, context: Context) -> list[Wish]:
             run = widest_run(coarse, ir.TRUE, var, loop.shape[axis] // count, context)
             width, buffer = count * (run.width if run else 1), access.buffer
             bits, is_global = max(buffer.dtype.bits // count, 4), buffer.scope is ir.Scope.GLOBAL
-            found.append(Wish(axis, width, bits, is_global, isinstance(access, ir.Address)))
+            is_store = isinstance(access, ir.Address)
+            found.append(Wish(axis, width, bits, is_global, is_store, _recurs(access, loop, axis)))
     return found
+
+
+def _recurs(access: ir.Access, loop: ir.Parallel, axis: int) -> bool:
+    if not any(isinstance(node, ir.Apply) and node.op.endswith("mod") for node in ir.nodes(access)):
+        return False
+    var, half = loop.vars[axis], loop.shape[axis] // 2
+    place = ir.index_var(var.name, half)
+    return simplify(ir.substitute(access, {var: place})) is simplify(ir.substitute(access, {var: place + half}))
 
 
 def coalesced(
@@ -70,6 +82,8 @@ def coalesced(
     if len(favourites) == 2 and not any(w.is_global or w.bits < 32 for w in wishes if w.axis == favourites[1]):
         del favourites[1]
     order = [*favourites, *(axis for axis in reversed(range(len(shape))) if axis not in favourites)]
+    if not favourites:
+        order.sort(key=lambda axis: axis in combined)
     if not order:
         return FragmentLayout(shape, (copies(threads),), ())
 
@@ -120,6 +134,10 @@ def _width(wishes: Sequence[Wish], share: int) -> int:
     width = min(max(wish.width for wish in deciding), 2 * VECTOR_BITS // max(wish.bits for wish in deciding))
     # Two loads may share a sector through the cache, but two stores that each fill half of one are slow.
     width = min([width, *(VECTOR_BITS // wish.bits for wish in wishes if wish.is_global and wish.is_store)])
+    # With narrower runs a thread's next one has the same channels, and needs none of their values loaded again.
+    wide = [wish.bits for wish in deciding if wish.recurs and width * wish.bits > VECTOR_BITS]
+    if len(wide) >= max(_MANY_LOADS, len(deciding) - len(wide)):
+        width = min(width, VECTOR_BITS // min(wide))
     least = 2 if any(wish.bits == 4 and wish.width > 1 for wish in wishes) else 1
     return max(least, min(width, 1 << max(share, 1).bit_length() - 1))
 

@@ -53,6 +53,12 @@ def solve(sites: list[Site], makers: dict[ir.Buffer, Site], context: Context) ->
     return min(by_size, _Solver(sites, makers, context, by_cost=True).run(), key=lambda solution: solution.cost)
 
 
+def wishes_of_largest(sites: list[Site], context: Context) -> list[Wish]:
+    """What the largest loop, and all that will inherit its layout, would like of that."""
+    solver = _Solver(sites, {}, context, by_cost=False)
+    return solver.wishes_around(solver.sites[0])[0] if sites else []
+
+
 def _is_whole(use: Use, site: Site) -> bool:
     """Whether each trip has an element of its own, so that the fragment's layout settles the loop's."""
     if site.is_join and use.free_axes == [len(site.shape) - 1]:

@@ -51,7 +51,10 @@ def _separated(test: ir.Expr, unrolled: set[ir.Var], context: Context) -> ir.Exp
         bound = ir.cast(ir.minimum(ir.maximum(_summed(rest, ir.INT64), -high - 1), -low), ir.INT32)
     else:
         return test
-    return -own <= bound
+    # Once the loops are unrolled, these settle the elements that all threads keep, and those that none does.
+    (least, most, _), holds = bound.range, -own <= bound
+    holds = (-own <= most) & holds if -low > most else holds
+    return (-own <= least) | holds if -high <= least else holds
 
 
 def _summed(form: LinearForm, dtype: ir.DType) -> ir.Expr:

@@ -186,9 +186,6 @@ class _Work:
         if any(isinstance(node, ir.Apply) and node.op == "select" for node in ir.nodes(*self.combiner.results)):
             operands = [self.b.snapshot("operand", value) for value in operands]  # or each choice would be a branch
         known = dict[ir.Expr, ir.Expr](zip((*self.combiner.left, *self.combiner.right), operands, strict=True))
-        for node in ir.nodes(*self.combiner.results):  # left in the arms of choices, each would be a branch of its own
-            if isinstance(node, ir.Apply) and node.op in ("div", "fast_div"):
-                known[node] = self.b.let("quotient", ir.substitute(node, known))
         return [ir.substitute(result, known) for result in self.combiner.results]
 
     def shuffled(self, total: Values, partner: ir.Expr, mode: str = "xor") -> Values:
@@ -253,7 +250,7 @@ def _reduce(work: _Work, stmt: ir.Reduce) -> None:
     if not far:
         return
     parts, count = work.published(partial, far), prod(place.extent for place in far)
-    many = count >= _MANY_PARTS and count % _PARTS_OF_A_LANE == 0 and _is_commutative(stmt.combiner)
+    many = count >= _MANY_PARTS and count % _PARTS_OF_A_LANE == 0
     sharing = [place for place in near if many and place.extent % (count // _PARTS_OF_A_LANE) == 0][:1]
     with work.loop(kept + sharing) as point:
         if sharing:
@@ -275,6 +272,8 @@ def _fold_by_lanes(work: _Work, parts: _Tile, point: Point, far: Sequence[_Place
     first = point[lane] % lanes * own.extent
     total = _fold(work, lambda at: parts[at | _digits_of(first + at[own], far)], point, [own], unroll=True)
     _butterfly(work, total, lane.weight, lanes)
+    if not _is_commutative(work.combiner):
+        work.put(total, work.shuffled(_loads(total), point[lane] % lanes * lane.weight))
     return total
 
 
