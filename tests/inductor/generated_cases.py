@@ -177,3 +177,16 @@ def test_a_grid_outside_what_inductor_has_declared_is_refused():
     with pytest.raises(ArgumentError):
         launcher(5, 1, 1, x)
     assert x.tolist() == [3, 3, 3, 0, 0]
+
+
+@pytest.mark.parametrize(("rows", "dtype", "warps"), [(4096, "*bf16", 8), (64, "*bf16", 16), (4096, "*fp32", 16)])
+def test_many_rows_of_narrow_elements_are_reduced_by_fewer_warps(rows, dtype, warps):
+    import triton
+    from torch._inductor.runtime import triton_heuristics as heuristics
+
+    offered = [triton.Config({"XBLOCK": 1, "R0_BLOCK": 2048}, num_warps=16)]
+    meta = {"signature": {"in_ptr0": dtype}}
+    decorate = heuristics.cached_autotune(
+        {"x": rows, "r0_": 4096}, offered, triton_meta=meta, heuristic_type=heuristics.HeuristicType.REDUCTION
+    )
+    assert [each.num_warps for each in inspect.getclosurevars(decorate).nonlocals["configs"]] == [warps]

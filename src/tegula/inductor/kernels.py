@@ -22,7 +22,7 @@ from tegula import triton
 from tegula.dropin.advice import around
 from tegula.errors import CompileError, ToolchainError
 from tegula.inductor.grids import grid_ranges, with_grid
-from tegula.inductor.tiles import pointwise_shapes
+from tegula.inductor.tiles import pointwise_shapes, reduction_shapes
 from tegula.ir import pickling
 from tegula.runtime import Launcher, placement, streams
 from tegula.triton.compiler.compiler import ASTSource, triton_key
@@ -145,9 +145,13 @@ def _run_and_settle(run: Callable[..., Any], tuner: Any, *args: Any, stream: int
     is_watched = tuner.triton_interpret or tuner.dump_launch_params or tuner.dump_launch_tensors
     if kwargs or is_watched or type(tuner).__name__ != "CachingAutotuner":
         return result
-    (launch,), profiler, modes = tuner.launchers, torch.autograd.profiler, torch._C._len_torch_dispatch_stack
+    chosen, profiler, modes = tuner.launchers, torch.autograd.profiler, torch._C._len_torch_dispatch_stack
+    (launch,) = chosen
 
     def settled(self: Any, *args: Any, stream: int, **kwargs: Any) -> Any:
+        if self.launchers is not chosen:  # a later graph has the same kernel, and Inductor chooses afresh
+            vars(self).pop("run", None)
+            return self.run(*args, stream=stream, **kwargs)
         if kwargs or profiler._is_profiler_enabled or modes():
             return run(self, *args, stream=stream, **kwargs)
         return launch(*args, stream)
@@ -162,9 +166,12 @@ def adapt_autotuner(module: ModuleType) -> None:
 
     @around(module, "cached_autotune")
     def with_shapes(decorate: Callable[..., Any], size_hints: Any, configs: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("heuristic_type") is module.HeuristicType.POINTWISE and "triton_meta" in kwargs:
-            loads = (kwargs.get("inductor_meta") or {}).get("num_load", 0)
-            configs = pointwise_shapes(size_hints, configs, kwargs["triton_meta"]["signature"], loads)
+        kind, types = kwargs.get("heuristic_type"), kwargs.get("triton_meta", {}).get("signature", {}).values()
+        is_narrow = size_hints and not {"*bf16", "*fp16"}.isdisjoint(types)
+        if is_narrow and kind is module.HeuristicType.POINTWISE:
+            configs = pointwise_shapes(size_hints, configs, (kwargs.get("inductor_meta") or {}).get("num_load", 0))
+        elif is_narrow and kind is module.HeuristicType.REDUCTION:
+            configs = reduction_shapes(size_hints, configs)
         return decorate(size_hints, configs, *args, **kwargs)
 
     if not hasattr(module.CachingAutotuner, "_build_fast_launcher"):  # later releases have a short way of their own

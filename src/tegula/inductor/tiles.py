@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ from tegula.dropin.advice import around
 _PRODUCTS = [(128, 256, 64, 4, 8), (256, 128, 64, 4, 8)]
 _ATTENTION = {64: [(128, 64, 3, 8)], 128: [(128, 128, 3, 8)], 256: [(128, 64, 2, 8)]}
 """By the size of a head."""
-_FEW_LOADS = 4
+_FEW_LOADS, _MANY_ROWS = 4, 2048
 _LONG = 1 << 24
 """Elements, enough for blocks of 2,048 to fill a GPU several times over."""
 
@@ -48,14 +49,21 @@ def adapt_choices(module: ModuleType) -> None:
         return [*ours, *(config for config in theirs if config not in ours)]
 
 
-def pointwise_shapes(size_hints: Any, configs: list[Any], signature: Mapping[str, str], loads: int) -> list[Any]:
+def pointwise_shapes(size_hints: Any, configs: list[Any], loads: int) -> list[Any]:
     """Over 16-bit tensors, two elements for each thread never won. Sixteen did in long kernels with few loads."""
     shapes = [(config.kwargs, config.num_warps) for config in configs]
-    is_narrow = not {"*bf16", "*fp16"}.isdisjoint(signature.values())
-    if shapes != [({"XBLOCK": 1024}, 4), ({"XBLOCK": 512}, 8)] or not size_hints or not is_narrow:
+    if shapes != [({"XBLOCK": 1024}, 4), ({"XBLOCK": 512}, 8)]:
         return configs
     block = 2048 if size_hints["x"] >= _LONG and loads <= _FEW_LOADS else 1024
     return [type(configs[0])({"XBLOCK": block}, num_warps=4, num_stages=configs[0].num_stages)]
+
+
+def reduction_shapes(size_hints: Any, configs: list[Any]) -> list[Any]:
+    """Where the rows of 16-bit tensors fill the device, half the warps load whole vectors and have less to combine."""
+    if len(configs) > 1 or configs[0].kwargs.get("XBLOCK") != 1 or size_hints.get("x", 0) < _MANY_ROWS:
+        return configs
+    (config := copy.copy(configs[0])).num_warps = min(configs[0].num_warps, 8)
+    return [config]
 
 
 class _FirstThatFits(threading.local):
