@@ -146,6 +146,8 @@ def test_a_launch_returns_the_code_that_it_ran():
 def test_compiling_for_a_signature():
     source = ASTSource(put, {"out": "*fp16", "value": "i32"}, {"SCALE": 4})
     assert ".target sm_80" in triton.compile(source, GPUTarget("cuda", 80)).asm["ptx"]
+    with pytest.raises(TypeError, match="cannot compile a file of Triton's IR"):
+        triton.compile("kernel.ttgir")
     assert "__global__" in kernel_source(put, "*fp16, i32:16, 4", "cuda:sm_80")
     with pytest.raises(tegula.ArgumentError, match="'float', for `value`"):
         kernel_source(put, "*fp16, float", "cpu")

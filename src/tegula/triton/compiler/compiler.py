@@ -187,6 +187,8 @@ def compile(
     src: ASTSource, target: GPUTarget | None = None, options: Mapping[str, Any] | None = None
 ) -> CompiledKernel:
     """Compile a kernel for a signature. This needs no GPU."""
+    if not isinstance(src, ASTSource):
+        raise TypeError("Tegula cannot compile a file of Triton's IR: give triton.compile an ASTSource")
     if target is not None and target.backend not in ("cuda", "cpu"):
         raise ValueError(f"Tegula has no back end for {target.backend!r}")
     name = None if target is None else "cpu" if target.backend == "cpu" else f"cuda:sm_{target.arch}"
