@@ -42,8 +42,8 @@ def contenders(peers, without):
         yield Contender(f"Tegula ({name})", language, ours)
         if peers and importlib.util.find_spec(language):
             yield Contender(name, language, (sys.executable,))
-    for names in without:
-        yield Contender(f"no {names}", "tilelang", ours, names)
+        for names in without:
+            yield Contender(f"no {names} ({name})", language, ours, names)
 
 
 def collect(everyone, only, folder):
@@ -91,9 +91,10 @@ def print_table(results):
     ]:
         table[title] = {label: result[state][key] for label, result in results.items() if state in result}
     print(*{result["warm"]["device"] for result in results.values() if "warm" in result})
-    print(" " * 40, *(f"{label:>18}" for label in results))
+    width = max(map(len, results))
+    print(" " * 40, *(label.rjust(width) for label in results))
     for title, row in table.items():
-        print(f"{title:40}", *(f"{row[label]:18.3f}" if label in row else " " * 18 for label in results))
+        print(f"{title:40}", *(f"{row[label]:{width}.3f}" if label in row else " " * width for label in results))
     for label, result in results.items():
         for row in result["rows"]:
             for fault in row.keys() & {"refused", "wrong"}:
@@ -133,7 +134,7 @@ def main():
     parser.add_argument("--only", default="", help="the cases to run, as a pattern for 'group: name'")
     parser.add_argument("--no-peers", action="store_true", help="leave out the real Triton and TileLang")
     parser.add_argument(
-        "--without", action="append", default=[], help="also time TileLang's kernels with this transformation off"
+        "--without", action="append", default=[], help="also time Tegula with these transformations off"
     )
     parser.add_argument("--json", help="write every config's speed here")
     parser.add_argument("--chart", help="draw the results here (needs matplotlib)")
