@@ -130,3 +130,16 @@ def test_a_shared_vector_is_read_past_a_mask_only_if_all_of_it_has_values(device
     kernel = launched(lambda: tilelang.compile(decays(filled))(g, out))
     assert torch.equal(out, (g[:, None] - g).tril() * (torch.arange(64, device=device) < filled)[:, None])
     assert bool(kernel.calls("vote")) == (filled < 64)
+
+
+def test_what_a_choice_has_loaded_for_its_test_is_not_loaded_again(device, launched):
+    @T.prim_func
+    def floored(x: T.Tensor((1024,), "float32"), out: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                out[i] = T.if_then_else(x[i] < 0, 1, x[i])
+
+    x, out = torch.randn(1024, device=device), torch.zeros(1024, device=device)
+    kernel = launched(lambda: tilelang.compile(floored)(x, out))
+    assert torch.equal(out, torch.where(x < 0, 1, x))
+    assert sum(call.args[1].buffer.name == "x" for call in kernel.calls("move")) == 1

@@ -179,7 +179,9 @@ class Cutter:
             elif missing := [operand for operand in operands if operand not in done]:
                 pending += reversed(missing)
             elif _is_select(node):
-                done[node] = self._selection(done[node.args[0]], node.args[1], node.args[2], guard)
+                fetched = {load: done[load] for load in _sure_loads(node.args[0]) if load in done}
+                a, b = (ir.substitute(arm, fetched) for arm in node.args[1:])
+                done[node] = self._selection(done[node.args[0]], a, b, guard)
             else:
                 new = node.with_args(tuple(done[arg] for arg in node.args))
                 done[node] = self._fetch(new, guard) if isinstance(new, ir.Load) and in_memory(new) else new

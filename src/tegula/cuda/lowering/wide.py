@@ -127,7 +127,7 @@ def _emit(step: Step) -> None:
         b.store(whole, True)
         starts.emit([ir.Store(whole, whole.load & run.provided)], run.guard)
         if wide.kind == "load" and nest.layout.thread_count > 1:  # a warp that went both ways would wait twice
-            lanes = b.call_for(ir.UINT32, "present_lanes")
+            lanes = b.call_for(ir.UINT32, "active_mask")  # either way is right, so any lanes will do
             b.store(whole, b.call_for(ir.BOOL, "vote", lanes, whole.load, params=("all",)))
         with b.if_(whole.load):
             starts.emit([_instruction(wide, stmt)], run.guard)
